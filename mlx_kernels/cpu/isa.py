@@ -1,0 +1,107 @@
+"""What differs between instruction sets: the tile's shape and one integer dot product."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from llvmlite import binding, ir
+from numba.core import cgutils, codegen, config
+
+I8, I16, I32 = ir.IntType(8), ir.IntType(16), ir.IntType(32)
+
+
+@dataclass(frozen=True)
+class Form:
+    name: str
+    needs: frozenset[str]  # LLVM feature names.
+    lanes: int  # 32-bit lanes in a register.
+    rows: int  # A tile is `rows` by `vectors` registers of sums.
+    vectors: int
+    # (builder, sums, unsigned bytes, signed bytes) -> sums, with four products added to each lane.
+    dot: Callable[[ir.IRBuilder, ir.Value, ir.Value, ir.Value], ir.Value]
+    # Each lane holds two 16-bit sums, which the quantiser must keep from overflowing.
+    narrow_sums: bool
+    # Values that share a scale. Each group ends with a conversion to float, so longer is faster.
+    fine_group: int
+    coarse_group: int
+
+    @property
+    def columns(self) -> int:
+        return self.lanes * self.vectors
+
+
+def call(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+    """Call an LLVM intrinsic."""
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+def shuffle(builder: ir.IRBuilder, vector: ir.Value, lanes: list[int]) -> ir.Value:
+    return builder.shuffle_vector(vector, vector, ir.VectorType(I32, len(lanes))(lanes))
+
+
+def _dot_vnni(builder: ir.IRBuilder, sums: ir.Value, w: ir.Value, x: ir.Value) -> ir.Value:
+    return call(builder, "llvm.x86.avx512.vpdpbusd.512", sums.type, sums, w, x)
+
+
+def _dot_avx2(builder: ir.IRBuilder, sums: ir.Value, w: ir.Value, x: ir.Value) -> ir.Value:
+    # Staying in 16 bits takes one multiplication for 32 products; widening each time takes two.
+    # As assembly, because LLVM would regroup the additions and spill the sums to do so.
+    binding.initialize_native_asmparser()
+    kind = ir.FunctionType(ir.LiteralStructType([sums.type] * 2), [sums.type, w.type, x.type])
+    code = "vpmaddubsw $4, $3, $1\nvpaddw $1, $0, $0"
+    return builder.extract_value(builder.asm(kind, code, "=x,=x,0,x,x", [sums, w, x], False), 0)
+
+
+def _dot_portable(builder: ir.IRBuilder, sums: ir.Value, w: ir.Value, x: ir.Value) -> ir.Value:
+    count = w.type.count
+    wide = ir.VectorType(I32, count)
+    products = builder.mul(builder.zext(w, wide), builder.sext(x, wide))
+    for first in range(4):
+        sums = builder.add(sums, shuffle(builder, products, list(range(first, count, 4))))
+    return sums
+
+
+AVX512_VNNI = Form(
+    name="avx512-vnni",
+    needs=frozenset({"avx512f", "avx512bw", "avx512vnni"}),
+    lanes=16,
+    rows=6,  # 24 sums, 4 weight vectors and a broadcast: 29 of 32 registers.
+    vectors=4,
+    dot=_dot_vnni,
+    narrow_sums=False,
+    fine_group=64,
+    coarse_group=256,
+)
+AVX2 = Form(
+    name="avx2",
+    needs=frozenset({"avx2", "fma"}),
+    lanes=8,
+    rows=6,  # 12 sums, 2 weight vectors, a broadcast and a product: all 16 registers.
+    vectors=2,
+    dot=_dot_avx2,
+    narrow_sums=True,
+    fine_group=16,
+    coarse_group=64,
+)
+PORTABLE = Form(
+    name="portable",
+    needs=frozenset(),
+    lanes=8,
+    rows=4,
+    vectors=2,
+    dot=_dot_portable,
+    narrow_sums=False,
+    fine_group=64,
+    coarse_group=256,
+)
+FORMS = (AVX512_VNNI, AVX2, PORTABLE)
+
+
+def _best_form() -> Form:
+    """The first form that Numba's target has, so that NUMBA_CPU_FEATURES can force another."""
+    listed = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+    features = {name[1:] for name in listed.split(",") if name.startswith("+")}
+    return next(form for form in FORMS if form.needs <= features)
+
+
+FORM = _best_form()

@@ -1,0 +1,124 @@
+"""How kernels are compiled, cached and spread over threads."""
+
+import hashlib
+import logging
+import math
+import threading
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import sigutils
+from numba.extending import intrinsic, register_jitable
+from platformdirs import user_cache_path
+
+from mlx_batch.mlx_kernels.cpu.isa import FORM
+from mlx_batch.mlx_kernels.ops import HostArray
+
+Function = Callable[..., Any]
+Team = tuple[int, int, HostArray]  # This thread's number, how many there are, and a task counter.
+
+log = logging.getLogger(__name__)
+_INNER = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_one_at_a_time = threading.Lock()  # Numba's fallback thread pool aborts if it is entered twice.
+_work: Function  # Each copy of `_launch` has its own.
+
+
+def helper(function: Function) -> Function:
+    """Compile a function for kernels to call. It may not allocate, so it counts no references."""
+    compiled: Function = numba.njit(_nrt=False, **_INNER)(function)
+    return compiled
+
+
+def _launch(threads: int, arguments: tuple[Any, ...]) -> None:
+    counter = np.empty(1, np.int64)
+    counter[0] = 0
+    for thread in numba.prange(threads):
+        _work((np.int64(thread), threads, counter), *arguments)  # noqa: F821
+
+
+def kernel(signature: str) -> Callable[[Function], Function]:
+    """Turn `work(team, *arguments)` into `run(threads, *arguments)`, which runs it on each thread.
+
+    It is compiled, or loaded from the cache, at import. `signature` has the arguments' types.
+    """
+
+    def compile_kernel(work: Function) -> Function:
+        # A copy with its own globals and name, since Numba cannot cache a closure over a function.
+        launch = FunctionType(_launch.__code__, globals() | {"_work": numba.njit(**_INNER)(work)})
+        launch.__qualname__ = work.__name__
+        # Numba reads this setting once for each function, as it is decorated.
+        users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _cache_folder()
+        compiled = numba.njit(parallel=True, nogil=True, cache=True)(launch)
+        numba.config.CACHE_DIR = users_folder
+        compiled.compile((types.int64, types.Tuple(sigutils.normalize_signature(signature)[0])))
+        compiled.disable_compile()
+
+        def run(threads: int, *arguments: Any) -> None:
+            with _one_at_a_time:
+                compiled(threads, arguments)
+
+        return run
+
+    return compile_kernel
+
+
+@cache
+def _cache_folder() -> str:
+    """Numba notices changes to one source file only, so the name covers all that kernels use."""
+    here = Path(__file__).parent
+    digest = hashlib.sha256(f"{here} {numba.__version__}".encode())
+    for path in [*sorted(here.glob("*.py")), here.parent / "ops.py"]:
+        digest.update(path.read_bytes())
+    root = Path(numba.config.CACHE_DIR or user_cache_path("mlx-batch"))
+    folder = root / f"kernels-{FORM.name}-{digest.hexdigest()[:12]}"
+    if not folder.exists():
+        log.info("Compiling the CPU kernels (%s): once only, in under a minute.", FORM.name)
+    return str(folder)
+
+
+@intrinsic
+def take_task(_: Any, team: Any) -> Any:
+    """The next task's number. A thread that is held up simply takes fewer tasks."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        counter = context.make_array(team[2])(context, builder, builder.extract_value(args[0], 2))
+        return builder.atomic_rmw("add", counter.data, ir.IntType(64)(1), "monotonic")
+
+    return types.int64(team), emit
+
+
+@helper
+def share(team: Team, count: int) -> range:
+    """This thread's even part of range(count), for work too light to be worth tasks."""
+    return range(count * team[0] // team[1], count * (team[0] + 1) // team[1])
+
+
+@register_jitable
+def ceil_div(value: int, divisor: int) -> int:
+    return (value + divisor - 1) // divisor
+
+
+@register_jitable
+def scratch(count: int) -> HostArray:
+    """Unset floats that start on a cache line.
+
+    Numba frees an array after its last mention, whatever pointers into it exist. So take such
+    pointers inside the task loop, never once before it.
+    """
+    memory = np.empty(count + 16, np.float32)
+    return memory[-np.int64(memory.ctypes.data) % 64 // 4 :]
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: type[np.generic] = np.float32) -> HostArray:
+    """Zeros that start on a cache line. The system gives large ones memory only once written."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.zeros(size + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    return memory[start : start + size].view(dtype).reshape(shape)

@@ -1,0 +1,89 @@
+"""Kernels that take one token at a time: norms, rotation, and the vocabulary-wide reductions."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from mlx_batch.mlx_kernels.cpu import simd
+from mlx_batch.mlx_kernels.cpu.jit import (
+    Team,
+    helper,
+    kernel,
+    share,
+)
+from mlx_batch.mlx_kernels.cpu.simd import WIDTH, at, lane, load_until, store_until
+from mlx_batch.mlx_kernels.ops import HostArray
+
+_LOG2_E = 1 / math.log(2)
+
+
+@kernel("f4[:, ::1], f4[::1], f4[::1], f8, f4[:, ::1]")
+def norm(
+    team: Team, x: HostArray, weight: HostArray, bias: HostArray, eps: float, out: HostArray
+) -> None:
+    """LayerNorm or, where `bias` is empty, RMSNorm."""
+    tokens, width = x.shape
+    for token in share(team, tokens):
+        row, sums, squares = at(x, token * width), simd.splat(0.0), simd.splat(0.0)
+        if len(bias):
+            for i in range(0, width, WIDTH):
+                sums = sums + load_until(row, i, width, 0.0)
+        mean = lane(simd.total(sums) / width, 0)
+        for i in range(0, width, WIDTH):
+            centred = load_until(row, i, width, mean) - mean
+            squares = simd.fma(centred, centred, squares)
+        scale = 1 / math.sqrt(lane(simd.total(squares), 0) / width + eps)
+        for i in range(0, width, WIDTH):
+            y = (load_until(row, i, width, 0.0) - mean) * scale
+            y = y * load_until(at(weight, 0), i, width, 0.0)
+            y = y + load_until(at(bias, 0), i, len(bias), 0.0)
+            store_until(at(out, token * width), i, width, y)
+
+
+@kernel("f4[:, :, :], f4[:, ::1], f4[:, ::1], f4[:, :, ::1]")
+def rotary(team: Team, x: HostArray, cos: HostArray, sin: HostArray, out: HostArray) -> None:
+    tokens, heads, size = x.shape
+    half = size // 2
+    for token in share(team, tokens):
+        for head in range(heads):
+            for i in range(half):
+                first, second = x[token, head, i], x[token, head, half + i]
+                out[token, head, i] = first * cos[token, i] - second * sin[token, i]
+                out[token, head, half + i] = second * cos[token, i] + first * sin[token, i]
+
+
+@kernel("f4[:, ::1], f4[::1]")
+def log_sum_exp(team: Team, x: HostArray, out: HostArray) -> None:
+    rows, width = x.shape
+    for index in share(team, rows):
+        row, peak, sums = at(x, index * width), simd.splat(-np.inf), simd.splat(0.0)
+        for i in range(0, width, WIDTH):
+            peak = simd.maximum(peak, load_until(row, i, width, -np.inf))
+        peak = simd.largest(peak)
+        for i in range(0, width, WIDTH):
+            sums = sums + simd.exp2((load_until(row, i, width, -np.inf) - peak) * _LOG2_E)
+        out[index] = lane(peak, 0) + math.log(lane(simd.total(sums), 0))
+
+
+@helper
+def _select(row: Any, width: int, best: Any, k: int) -> None:
+    """Insertion into a sorted list. After the first few values, nearly all fail one comparison."""
+    floor = row[0]
+    for i in range(width):
+        if i < k or row[i] > floor:
+            place = min(i, k - 1)
+            while place > 0 and row[i] > row[best[place - 1]]:
+                best[place] = best[place - 1]
+                place -= 1
+            best[place] = i
+            floor = row[best[min(i, k - 1)]]
+
+
+@kernel("f4[:, ::1], i4[:, ::1]")
+def top_k(team: Team, x: HostArray, out: HostArray) -> None:
+    """For a small k: the work grows with its square."""
+    rows, width = x.shape
+    k = out.shape[1]
+    for index in share(team, rows):
+        _select(at(x, index * width), width, at(out, index * k), k)

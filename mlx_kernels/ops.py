@@ -1,0 +1,112 @@
+"""The interface between models and back ends."""
+
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, Literal, Protocol, TypeAlias
+
+from numpy.typing import NDArray
+
+Array: TypeAlias = Any  # An mlx.core.array or a numpy.ndarray, as the back end has it.
+Handle: TypeAlias = Any  # Made by one operation of a back end, and read only by its others.
+HostArray: TypeAlias = NDArray[Any]
+Activation: TypeAlias = Literal["silu", "gelu_tanh"]
+Rounding: TypeAlias = Literal["none", "fine", "coarse"]
+
+PAGE_TOKENS = 64
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionLayout:
+    """Where the tokens of one packed batch keep and find their keys. All arrays are int32.
+
+    A segment is a run of tokens of one row. Keys are numbered by their index in that row. Every
+    token stores its key before any token reads, so segments may share pages that this batch fills.
+    """
+
+    segment_bounds: HostArray  # [segments + 1]: segment s is tokens bounds[s] to bounds[s + 1].
+    page_tables: HostArray  # [segments, pages]: key k is in page table[k // PAGE_TOKENS].
+    slots: HostArray  # [tokens]: page * PAGE_TOKENS + offset, where the token's own key goes.
+    key_starts: HostArray  # [tokens]: the first key that the token sees.
+    key_stops: HostArray  # [tokens]: one past the last.
+
+
+class Ops(Protocol):
+    """Operations over packed tokens. None changes its arguments, apart from the cache."""
+
+    xp: ModuleType  # mlx.core or numpy, for the array functions that the two share.
+
+    def array(self, values: HostArray) -> Array:
+        """Copy host values to the device, as they are."""
+
+    def activations(self, values: HostArray) -> Array:
+        """Copy host floats to the device, in the type that activations have."""
+
+    def host(self, values: Array) -> HostArray:
+        """Wait for integer or float32 values and read them."""
+
+    def start(self, *values: Array) -> None:
+        """Begin computing these values, so that a lazy back end's graph stays small."""
+
+    def embedding_table(self, weight: HostArray) -> Handle:
+        """Keep a [vocabulary, width] table for `embed`."""
+
+    def embed(self, table: Handle, token_ids: HostArray) -> Array:
+        """Look up [tokens] ids, giving [tokens, width]."""
+
+    def replace_rows(self, x: Array, rows: HostArray, values: Array) -> Array:
+        """Return x with x[rows] = values."""
+
+    def linear_weights(
+        self,
+        weight: HostArray,
+        bias: HostArray | None = None,
+        *,
+        gated: bool = False,
+        rounding: Rounding = "fine",
+    ) -> Handle:
+        """Keep an [outputs, inputs] matrix for `linear`.
+
+        gated: the first half of the outputs is a gate for the second half.
+        rounding: how much the layer tolerates, for a back end that rounds to gain speed.
+        """
+
+    def linear(
+        self,
+        x: Array,
+        weights: Handle,
+        activation: Activation | None = None,
+        residual: Array | None = None,
+    ) -> Array:
+        """activation(x @ weight.T + bias) + residual, or activation(gate) * up + residual."""
+
+    def rms_norm(self, x: Array, weight: Array, eps: float) -> Array:
+        """Normalise [tokens, width] by its root mean square."""
+
+    def layer_norm(self, x: Array, weight: Array, bias: Array, eps: float) -> Array:
+        """Normalise [tokens, width] by its mean and variance."""
+
+    def rotary(self, x: Array, cos: Array, sin: Array) -> Array:
+        """Rotate [tokens, heads, size] in half-split pairs. cos, sin: float32 [tokens, size/2]."""
+
+    def kv_cache(self, pages: int, kv_heads: int, head_size: int) -> Handle:
+        """One layer's cache. Memory is taken as pages are first used, lowest numbers first."""
+
+    def attention_plan(self, layout: AttentionLayout) -> Handle:
+        """Prepare a layout once, for all the layers that use it."""
+
+    def paged_attention(
+        self, q: Array, k: Array, v: Array, cache: Handle, plan: Handle, scale: float
+    ) -> Array:
+        """Store k and v [tokens, kv_heads, size], then attend with q [tokens, heads, size].
+
+        Returns [tokens, heads * size].
+        """
+
+    def full_attention(self, q: Array, k: Array, v: Array, scale: float) -> Array:
+        """Attention with no mask or cache, [tokens, heads, size] to [tokens, heads * size]."""
+
+    def top_k(self, logits: Array, k: int) -> Array:
+        """The columns of each row's k largest values, largest first; ties go to the lowest."""
+
+    def log_sum_exp(self, logits: Array) -> Array:
+        """Reduce float32 [rows, vocabulary] to [rows]; not finite if a row has NaN or +inf."""
