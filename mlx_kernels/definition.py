@@ -73,7 +73,7 @@ class MlxOps:
         return np.array(values)
 
     def start(self, *values: mx.array) -> None:
-        mx.async_eval(*values)
+        mx.async_eval(*values)  # type: ignore[no-untyped-call]
 
     def embedding_table(self, weight: HostArray) -> mx.array:
         return self.activations(weight)

@@ -56,7 +56,8 @@ def pack(
     parts, depth = (2 if gated else 1), weight.shape[1]
     group = 0 if rounding == "none" else group_size(depth, coarse=rounding == "coarse")
     panels = _in_panels(weight, parts)
-    values, scales = [], []
+    values: list[HostArray] = []
+    scales = []
     step = ceil_div(_PACK_VALUES, COLUMNS * depth)
     for start in range(0, len(panels), step):
         piece = panels[start : start + step].astype(np.float32)

@@ -1,0 +1,46 @@
+# Every key and its default. docs/configuration.md says more about each.
+defaults:
+  - _self_
+  - job: caption
+  - model: smolvlm_256m
+  - sampler: greedy
+
+model:
+  path: null # A Hub name or a checkpoint folder.
+  revision: null
+  precision: auto # auto or float32
+  chat_template: null # A Jinja file to use in place of the checkpoint's template.
+
+input:
+  path: null # Parquet files, folders or globs, or a folder of images. null: the bundled sample.
+  image: null # null: `image` or `images`, if there is one. none: no images.
+  id: null # null: `id`, if there is one. none: the row's number.
+  limit: null
+
+prompt: # Jinja templates over the row's columns. With no text or file, job.prompt is used.
+  text: null
+  file: null
+  system: null
+
+image:
+  longest_edge: null # null: the checkpoint's own.
+
+engine:
+  n_ctx: 0 # Tokens for each row, prompt and answer together. 0: the model's trained length.
+  n_batch: 2048 # Tokens in a step.
+  n_ubatch: 512 # Tokens in a forward pass.
+  n_parallel: null # Most rows in flight. null: chosen from the memory.
+  device: auto # auto, gpu or cpu
+  kernels: auto # auto or mlx
+  threads: null # null: one for each core.
+  share: true # Compute repeated images and prompt beginnings once.
+
+generation:
+  max_tokens: null # Each job has its own default.
+  stop: []
+  ignore_eos: false
+  logprobs: false
+
+output:
+  path: null # null: under outputs/, named from the job and the run's identity.
+  retry_errors: false

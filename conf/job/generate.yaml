@@ -1,0 +1,6 @@
+# @package _global_
+job:
+  name: generate
+  prompt: "{{ prompt }}"
+generation:
+  max_tokens: 512

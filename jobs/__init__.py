@@ -1,0 +1,1 @@
+"""The command, the Python API and the tasks."""

@@ -1,0 +1,199 @@
+"""Composes a config with Hydra, and checks it."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from mlx_batch.pipeline.config import (
+    STAGE_PARAMETERS,
+    Config,
+    check_config,
+    config_keys,
+    unknown_key,
+)
+from mlx_batch.pipeline.errors import UsageError, suggestion
+
+Overrides = str | Sequence[str] | Mapping[str, Any]
+
+_PATHS = {"input.path", "output.path", "prompt.file", "model.path", "model.chat_template"}
+# Hydra's grammar rejects or splits what people write for these, so they bypass it.
+_AS_TYPED = _PATHS | {
+    *("prompt.text", "prompt.system", "job.prompt", "sampler.chain"),
+    *("input.image", "input.id", "model.revision"),
+}
+_MAY_BE_LISTS = {"input.path", "sampler.chain"}
+_BASE = "config"
+
+
+@dataclass(frozen=True, slots=True)
+class Composed:
+    config: Config
+    warnings: tuple[str, ...]
+
+    def as_yaml(self) -> str:
+        """A config file that gives this config again."""
+        return OmegaConf.to_yaml(_literal(self.config.model_dump(mode="json")))
+
+
+def compose(
+    *overrides: Overrides, config_dir: str | None = None, config_name: str | None = None
+) -> Composed:
+    try:
+        loader = _loader(config_dir)
+        choices, values = _sort_overrides(loader, overrides)
+        tree = _load(loader, config_name, choices)
+        with open_dict(tree):
+            tree.pop("hydra", None)
+            for key, value in values.items():
+                OmegaConf.update(tree, key, value, merge=False)
+        config = check_config(cast(dict[str, Any], OmegaConf.to_container(tree, resolve=True)))
+    except MissingConfigException as error:
+        raise UsageError(_missing(error)) from None
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError, OSError) as error:
+        reason = " ".join(str(error).split("\n\n")[0].split())
+        raise UsageError(f"Cannot read the config: {reason}") from None
+    return Composed(config, tuple(_idle_parameters(loader, config, values)))
+
+
+def _loader(config_dir: str | None) -> ConfigLoaderImpl:
+    # Hydra's public `compose` keeps global state, which would clash with a caller's own Hydra app.
+    search_path = create_config_search_path("pkg://mlx_batch.conf")
+    if config_dir is not None:
+        folder = Path(config_dir).expanduser().absolute()
+        if not folder.is_dir():
+            raise UsageError(f"--config-dir: there is no folder {config_dir}.")
+        search_path.append("command-line", f"file://{folder}")
+    return ConfigLoaderImpl(search_path)
+
+
+def _load(loader: ConfigLoaderImpl, name: str | None, choices: list[str]) -> DictConfig:
+    def load(name: str, choices: list[str]) -> DictConfig:
+        return loader.load_configuration(name, choices, RunMode.RUN, from_shell=False)
+
+    if name is None:
+        return load(_BASE, choices)
+    defaults = loader.compute_defaults_list(name, [], RunMode.RUN).defaults
+    if any(default.config_path == _BASE for default in defaults):
+        return load(name, choices)
+    # A file that lists only what it changes goes over the defaults. A group that is chosen on the
+    # command line goes over the file, as it would over any other.
+    base, own = load(_BASE, choices), load(name, [])
+    with open_dict(base), open_dict(own):
+        for key in "hydra", *(choice.lstrip("+").partition("=")[0] for choice in choices):
+            own.pop(key, None)
+        base.merge_with(own)
+    return base
+
+
+def _sort_overrides(
+    loader: ConfigLoaderImpl, overrides: Iterable[Overrides]
+) -> tuple[list[str], dict[str, Any]]:
+    """The choices of config groups, for Hydra, and the values of keys. The last of each wins."""
+    keys, groups = set(config_keys()), set(loader.list_groups("")) - {"hydra", "__pycache__"}
+    choices, values = {}, {}
+    for given in overrides:
+        if isinstance(given, Mapping):
+            pairs = [(key, value, False) for key, value in _flattened(given)]
+        else:
+            pairs = [
+                (*_split(text), True) for text in ([given] if isinstance(given, str) else given)
+            ]
+        for key, value, typed in pairs:
+            if key in groups:
+                options = loader.get_group_options(key)
+                if not str(value).startswith("[") and value not in options:
+                    raise UsageError(_no_option(key, str(value), options))
+                choices[key] = f"{'+' * (key not in Config.model_fields)}{key}={value}"
+            elif key not in keys:
+                raise unknown_key(key)
+            else:
+                values[key] = _parse(key, value) if typed else _literal(value)
+    return list(choices.values()), values
+
+
+def _split(override: str) -> tuple[str, str]:
+    key, equals, value = override.partition("=")
+    if key.startswith("~"):
+        raise UsageError(f"A key cannot be deleted. To unset it, write {key[1:]}=null.")
+    if not equals:
+        raise UsageError(f"'{override}' is not key=value. Put quotes around a value with spaces.")
+    return key.lstrip("+"), value
+
+
+def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterable[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key.lstrip("+"), value
+
+
+def _parse(key: str, text: str) -> Any:
+    try:
+        override = OverridesParser.create().parse_override(f"key={text}")
+    except HydraException:
+        if key in _AS_TYPED or (key == "generation.stop" and not text.startswith("[")):
+            return _literal(text)
+        raise UsageError(f"Cannot read the value of {key}={text}. Put it in quotes.") from None
+    sweep = override.is_sweep_override()
+    if key not in _AS_TYPED:
+        if sweep:
+            raise UsageError(f"{key}={text} is several values. Give one, or a list as [a,b].")
+        return override.value()
+    if text == "null":
+        return None
+    if not sweep and text == text.strip():
+        is_list = key in _MAY_BE_LISTS and text.startswith("[") and not os.path.exists(text)  # noqa: PTH110
+        if is_list or text.startswith(("'", '"')):
+            return _literal(override.value())
+    return _literal(text)
+
+
+def _literal(value: Any) -> Any:
+    """Keep OmegaConf from reading `${...}` in a value as an interpolation."""
+    if isinstance(value, dict):
+        return {key: _literal(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_literal(each) for each in value]
+    if isinstance(value, str | os.PathLike):
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", os.fspath(value))
+    return value
+
+
+def _no_option(group: str, value: str, options: Sequence[str]) -> str:
+    hint = f" For a Hub name or a folder, write model.path={value}." * (group == "model")
+    return f"There is no {group} '{value}'. {suggestion(value, options)}{hint}"
+
+
+def _missing(error: MissingConfigException) -> str:
+    options = f" The choices are: {', '.join(error.options)}." if error.options else ""
+    return f"There is no config '{error.missing_cfg_file}'.{options}"
+
+
+def _idle_parameters(
+    loader: ConfigLoaderImpl, config: Config, given: Iterable[str]
+) -> Iterable[str]:
+    """A warning for each sampler parameter that is set, but whose stage is not in the chain."""
+    preset = loader.repository.load_config("sampler/llama_cpp")
+    assert preset is not None
+    usual, chosen = cast(DictConfig, preset.config), config.sampler.model_dump(mode="json")
+    for stage, names in STAGE_PARAMETERS.items():
+        for name in names:
+            is_set = f"sampler.{name}" in given or chosen[name] != usual[name]
+            if is_set and stage not in config.sampler.chain:
+                yield (
+                    f"sampler.{name}={chosen[name]} has no effect: the stage '{stage}' is not in "
+                    f"sampler.chain ({';'.join(config.sampler.chain)})."
+                )

@@ -1,0 +1,108 @@
+"""`mlx-batch plan`: what a run would do, without the weights."""
+
+import re
+from array import array
+
+import numpy as np
+
+from mlx_batch.jobs.compose import Composed
+from mlx_batch.jobs.display import printable
+from mlx_batch.jobs.execute import warn
+from mlx_batch.jobs.tasks import TASKS, job_input
+from mlx_batch.pipeline.config import STAGE_PARAMETERS
+from mlx_batch.pipeline.engine.pages import pages_for
+from mlx_batch.pipeline.errors import RowError
+from mlx_batch.pipeline.run.prepare import misfit, read_questions, tokenise
+from mlx_batch.pipeline.run.setup import Setup
+
+_SHOWN_ROWS, _SHOWN_CHARACTERS = 5, 4000
+
+
+class _Faults:
+    """A count of rows, with the reasons of the first few."""
+
+    def __init__(self, title: str) -> None:
+        self._title, self._count, self._shown = title, 0, ""
+
+    def add(self, row: int, reason: str) -> None:
+        self._count += 1
+        if self._count <= _SHOWN_ROWS:
+            self._shown += f"\n  row {row}: {reason}"
+
+    def __str__(self) -> str:
+        return f"{self._title}: {self._count:,}{self._shown}"
+
+
+def plan(composed: Composed) -> str:
+    warn(composed)
+    config = composed.config
+    source = job_input(config)
+    setup = Setup(config, TASKS[config.job.name], source.schemas)
+
+    rows, lengths, example = 0, array("i"), None
+    misfits, unreadable = _Faults("Rows that will not fit"), _Faults("Rows that cannot be read")
+    for question in read_questions(setup, source.slices()):
+        rows += 1
+        try:
+            ids = tokenise(setup, question).ids
+        except RowError as error:
+            unreadable.add(question.origin.row, str(error))
+            continue
+        lengths.append(len(ids))
+        example = example or (question.origin.row, ids.tolist())
+        if reason := misfit(setup, len(ids)):
+            misfits.add(question.origin.row, reason)
+
+    lines = [*_settings(setup), "", f"Rows: {rows:,}"]
+    if lengths:
+        low, median, high = np.percentile(lengths, [0, 50, 100])
+        lines.append(
+            f"Prompt tokens per row: least {low:.0f}, median {median:.0f}, most {high:.0f}"
+        )
+    lines += [str(misfits), str(unreadable), _memory(setup, lengths)]
+    if example:
+        lines += ["", f"Prompt of row {example[0]}:", _rendered(setup, example[1])]
+    return printable("\n".join(lines))
+
+
+def _settings(setup: Setup) -> list[str]:
+    config, revision = setup.config, setup.checkpoint.revision
+    settings = {
+        "job": config.job.name,
+        "model.path": config.model.path,
+        **({"model.revision": revision} if revision else {}),
+        "input.image": setup.columns.image or "none",
+        "input.id": setup.columns.id or "none",
+        "sampler.chain": ";".join(config.sampler.chain),
+        **{
+            f"sampler.{name}": getattr(config.sampler, name)
+            for stage in config.sampler.chain
+            for name in STAGE_PARAMETERS[stage]
+        },
+        "sampler.seed": config.sampler.seed,
+        "generation.max_tokens": config.generation.max_tokens,
+        **{f"engine.{key}": value for key, value in setup.in_force().items()},
+    }
+    return ["Settings in force:", *(f"  {key}: {value}" for key, value in settings.items())]
+
+
+def _memory(setup: Setup, lengths: "array[int]") -> str:
+    """The cache at its worst: the longest rows that fit all run at once, and share nothing."""
+    needed = np.array(lengths, np.int64) + setup.config.generation.max_tokens
+    longest = np.sort(needed[needed <= setup.n_ctx])[-setup.limits.n_parallel :]
+    pages = min(sum(pages_for(int(tokens)) for tokens in longest), setup.limits.pages)
+    return (
+        f"Memory: about {setup.weight_bytes / 2**20:,.0f} MiB of weights and at most "
+        f"{pages * setup.page_bytes / 2**20:,.0f} MiB of cache, "
+        f"with {setup.device.free_bytes / 2**20:,.0f} MiB free"
+    )
+
+
+def _rendered(setup: Setup, ids: list[int]) -> str:
+    text = setup.tokeniser.tokenizer.decode(ids, control=True)
+    if processor := setup.tokeniser.processor:
+        token = setup.tokeniser.tokenizer.decode([processor.token_id], control=True)
+        runs = re.compile(f"(?:{re.escape(token)}){{2,}}")
+        text = runs.sub(lambda run: f"[{len(run[0]) // len(token)} x {token}]", text)
+    half = _SHOWN_CHARACTERS // 2
+    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]}\n[...]\n{text[-half:]}"

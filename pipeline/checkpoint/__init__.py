@@ -1,0 +1,1 @@
+"""A model's files: its settings, tokenizer, chat template and weights."""

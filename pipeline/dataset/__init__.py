@@ -1,0 +1,1 @@
+"""Reads input as a stream of rows. `source.open_input` is the way in."""

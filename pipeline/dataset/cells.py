@@ -1,0 +1,100 @@
+"""The layouts of an image cell: bytes, {bytes, path}, a path, base64, a data URL, or a list."""
+
+import base64
+import binascii
+import re
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from mlx_batch.pipeline.errors import RowError
+
+MOST_IMAGE_BYTES = 256 << 20
+# The base64 of the first bytes of JPEG, PNG, GIF, WebP, BMP, TIFF and ISO media (AVIF) files.
+_BASE64_IMAGE = re.compile(r"(/9j/|iVBOR|R0lGO|UklGR|Qk|SUkq|TU0A|AAAA)[A-Za-z0-9+/_=\s-]{28,}")
+_URL_SAFE = str.maketrans("-_", "+/")
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def _is_bytes(kind: pa.DataType) -> bool:
+    fixed = pa.types.is_fixed_size_binary(kind)
+    return fixed or kind in (pa.binary(), pa.large_binary(), pa.binary_view())
+
+
+def _item_type(kind: pa.DataType) -> tuple[pa.DataType, bool]:
+    """The type of one image in a column, and whether the cells are lists of them."""
+    listed = False
+    while hasattr(kind, "value_type"):  # Lists of every kind, and dictionary encoding.
+        listed |= not pa.types.is_dictionary(kind)
+        kind = kind.value_type
+    return kind, listed
+
+
+def holds_images(kind: pa.DataType) -> bool:
+    item, _ = _item_type(kind)
+    if pa.types.is_struct(item):
+        return any(field.name in ("bytes", "path") for field in item)
+    return _is_text(item) or _is_bytes(item) or pa.types.is_null(item)
+
+
+def path_field(name: str, kind: pa.DataType) -> pa.Field | None:
+    """The results column that keeps an image column's paths, if it can have any."""
+    item, listed = _item_type(kind)
+    paths = pa.list_(pa.string()) if listed else pa.string()
+    if pa.types.is_struct(item) and item.get_field_index("path") >= 0:
+        return pa.field(f"{name}_path", paths)
+    return pa.field(name, paths) if _is_text(item) else None
+
+
+def items(cell: Any) -> list[Any]:
+    if isinstance(cell, list):
+        return cell
+    return [] if cell is None else [cell]
+
+
+def path_of(item: Any) -> str | None:
+    path = item.get("path") if isinstance(item, dict) else item
+    return path if isinstance(path, str) and not _is_inline(path) else None
+
+
+def _is_inline(text: str) -> bool:
+    return text.startswith("data:") or _BASE64_IMAGE.fullmatch(text) is not None
+
+
+def read_image(item: Any, folder: Path) -> bytes:
+    """The bytes of one image of a cell. Paths are relative to `folder`."""
+    if isinstance(item, dict):
+        item = item.get("bytes") or item.get("path")
+    if not item:
+        raise RowError("The image cell is empty.")
+    if isinstance(item, str):
+        item = _decode(item) if _is_inline(item) else _read_file(item, folder)
+    if not isinstance(item, bytes):
+        raise RowError(f"The image cell holds a {type(item).__name__}, which is not an image.")
+    if len(item) > MOST_IMAGE_BYTES:
+        raise RowError(f"The image is larger than the limit of {MOST_IMAGE_BYTES >> 20} MiB.")
+    return item
+
+
+def _decode(text: str) -> bytes:
+    try:
+        return base64.b64decode(text.rpartition(",")[2].translate(_URL_SAFE) + "==")
+    except (binascii.Error, ValueError) as error:
+        raise RowError(f"The image's base64 is damaged: {error}.") from None
+
+
+def _read_file(name: str, folder: Path) -> bytes:
+    if re.match(r"\w+://", name):
+        raise RowError(f"The image is a URL ({name[:200]}), which is not fetched. Give a file.")
+    path = folder / name
+    try:
+        if not path.is_file():
+            raise RowError(f"There is no image file {str(path)[:500]}.")
+        with path.open("rb") as file:
+            return file.read(min(path.stat().st_size, MOST_IMAGE_BYTES + 1))
+    except OSError as error:
+        raise RowError(f"Cannot read the image file {str(path)[:500]}: {error.strerror}.") from None

@@ -1,0 +1,142 @@
+"""Splits slices of a table into rows, by the roles that the config gives its columns."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from mlx_batch.pipeline.config import InputConfig
+from mlx_batch.pipeline.dataset import cells
+from mlx_batch.pipeline.errors import UsageError, suggestion
+
+NO_COLUMN = "none"
+
+
+@dataclass(frozen=True, slots=True)
+class Slice:
+    batch: pa.RecordBatch
+    folder: Path  # Image paths in the batch are relative to this.
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    schemas: Mapping[str, pa.Schema]  # By file name.
+    rows: int
+    fingerprint: str
+    slices: Callable[[], Iterator[Slice]]
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """What a result keeps of its input row."""
+
+    row: int
+    id: str | None
+    carried: pa.Table  # The slice's columns that go on to the results.
+    offset: int  # Of this row in `carried`.
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    origin: Origin
+    values: dict[str, Any]  # The columns that the prompt uses.
+    image_cell: Any
+    folder: Path
+    fault: str | None  # Why a cell could not be read, if one could not.
+
+
+class Columns:
+    """The roles of an input's columns, checked against every file's schema."""
+
+    def __init__(
+        self, schemas: Mapping[str, pa.Schema], config: InputConfig, variables: Collection[str]
+    ) -> None:
+        names = list(dict.fromkeys(name for schema in schemas.values() for name in schema.names))
+        self.names = names
+        self.image = _chosen(config.image, ("image", "images"), names)
+        self.id = _chosen(config.id, ("id",), names)
+        self.variables = sorted(variables)
+        for file, schema in schemas.items():
+            self.check(file, schema)
+
+        fields = [[self._carried_field(field) for field in schema] for schema in schemas.values()]
+        try:
+            self.carried = pa.unify_schemas(
+                [pa.schema(field for field in each if field is not None) for each in fields],
+                promote_options="permissive",
+            )
+        except pa.ArrowException as error:
+            raise UsageError(f"The input files' columns do not agree: {error}") from None
+
+    def check(self, file: str, schema: pa.Schema) -> None:
+        if repeated := [name for name in schema.names if schema.names.count(name) > 1]:
+            raise UsageError(f"{file} has more than one column called '{repeated[0]}'.")
+        needed = [("input.image", self.image), ("input.id", self.id)]
+        for user, name in needed + [("The prompt", name) for name in self.variables]:
+            if name is not None and name not in schema.names:
+                raise UsageError(
+                    f"{user} needs a column '{name}', which {file} does not have. "
+                    + suggestion(name, schema.names)
+                )
+        if self.image and not cells.holds_images(kind := schema.field(self.image).type):
+            raise UsageError(
+                f"The column '{self.image}' of {file} has the type {kind}. An image is bytes, a "
+                "{bytes, path} struct, a path, base64, a data URL, or a list of these."
+            )
+
+    def _carried_field(self, field: pa.Field) -> pa.Field | None:
+        if field.name != self.image:
+            return field.with_nullable(True)  # Another file may lack the column.
+        return cells.path_field(field.name, field.type)
+
+    def rows(self, slices: Iterable[Slice]) -> Iterator[Row]:
+        row = 0
+        for piece in slices:
+            batch = piece.batch
+            faults: dict[int, str] = {}
+            values = {name: _python_values(batch, name, faults) for name in self.variables}
+            ids = _python_values(batch, self.id, faults)
+            images = _python_values(batch, self.image, faults)
+            carried = self._carried_table(batch, images)
+            for offset in range(len(batch)):
+                origin = Origin(row, _as_id(ids[offset] if self.id else row), carried, offset)
+                own = {name: column[offset] for name, column in values.items()}
+                yield Row(origin, own, images[offset], piece.folder, faults.get(offset))
+                row += 1
+
+    def _carried_table(self, batch: pa.RecordBatch, images: list[Any]) -> pa.Table:
+        columns = {name: batch[name] for name in batch.schema.names if name != self.image}
+        if self.image and (kept := self._carried_field(batch.schema.field(self.image))) is not None:
+            paths = [
+                list(map(cells.path_of, cell)) if isinstance(cell, list) else cells.path_of(cell)
+                for cell in images
+            ]
+            columns.setdefault(kept.name, pa.array(paths, kept.type))
+        absent = pa.nulls(len(batch))
+        arrays = [columns.get(field.name, absent).cast(field.type) for field in self.carried]
+        return pa.Table.from_arrays(arrays, schema=self.carried)
+
+
+def _chosen(name: str | None, usual: tuple[str, ...], names: list[str]) -> str | None:
+    if name is None:
+        return next((each for each in usual if each in names), None)
+    return None if name == NO_COLUMN else name
+
+
+def _python_values(batch: pa.RecordBatch, name: str | None, faults: dict[int, str]) -> list[Any]:
+    """A column as Python values. A cell that has none, such as bad UTF-8, goes into `faults`."""
+    values = [None] * len(batch)
+    for offset, cell in enumerate(batch[name] if name else ()):
+        try:
+            values[offset] = cell.as_py()
+        except (ValueError, OverflowError) as error:
+            faults[offset] = f"Cannot read the cell in column '{name}': {error}."
+    return values
+
+
+def _as_id(value: Any) -> str | None:
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return None if value is None else str(value)

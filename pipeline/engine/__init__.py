@@ -1,0 +1,1 @@
+"""Continuous batching of requests over a paged cache. `engine.Engine` is the way in."""

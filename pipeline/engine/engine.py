@@ -1,0 +1,93 @@
+"""Runs the scheduler's steps: pack, forward, sample, and see who has finished."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+
+from mlx_batch.mlx_kernels.ops import Array
+from mlx_batch.pipeline.config import SamplerConfig
+from mlx_batch.pipeline.engine.encodings import Encodings
+from mlx_batch.pipeline.engine.packing import pack
+from mlx_batch.pipeline.engine.request import Answer, Request, RowKey
+from mlx_batch.pipeline.engine.scheduler import Limits, Running, Scheduler
+from mlx_batch.pipeline.engine.stopping import Stopper
+from mlx_batch.pipeline.models.architecture import Encoder
+from mlx_batch.pipeline.models.decoder import Decoder
+from mlx_batch.pipeline.sampler.chain import Draw, Sampler
+
+
+class Engine:
+    """`add` requests while `scheduler.wants_more`, and `step` while `scheduler.busy`."""
+
+    def __init__(
+        self, decoder: Decoder, encoder: Encoder | None, stopper: Stopper, limits: Limits
+    ) -> None:
+        self.scheduler = Scheduler(limits)
+        self._decoder, self._stopper, self._ops = decoder, stopper, decoder.ops
+        self._cache = decoder.new_cache(limits.pages)
+        self._encodings = Encodings(encoder, share=limits.share) if encoder else None
+        self._samplers: dict[SamplerConfig, Sampler] = {}
+        self._histories: dict[Running, list[int]] = {}  # Each row's text tokens, for penalties.
+
+    @property
+    def images_encoded(self) -> int:
+        return self._encodings.encoded if self._encodings else 0
+
+    def add(self, request: Request) -> None:
+        if request.sampler not in self._samplers:
+            sampler = Sampler(self._ops, request.sampler, self._stopper.tokenizer)
+            self._samplers[request.sampler] = sampler
+        self.scheduler.add(request)
+
+    def step(self) -> list[tuple[RowKey, Answer]]:
+        """Compute up to n_batch tokens, and return the answers that this completes."""
+        sampled = []
+        for pieces in self.scheduler.step():
+            logits = self._decoder(pack(pieces, self._encodings), self._cache)
+            if logits is not None:
+                sampled += self._sample(logits, [piece.row for piece in pieces if piece.samples])
+
+        finished = []
+        for rows, tokens, logprobs in sampled:  # The step's only wait for the device.
+            values = self._ops.host(tokens).tolist(), self._ops.host(logprobs).tolist()
+            for row, token, logprob in zip(rows, *values, strict=True):
+                row.token_ids.append(token)
+                row.logprobs.append(logprob)
+                self._histories[row].append(token)
+                if answer := self._stopper.answer(row):
+                    self.scheduler.finish(row)
+                    del self._histories[row]
+                    finished.append((row.request.key, answer))
+        return finished
+
+    def _sample(
+        self, logits: Array, rows: list[Running]
+    ) -> list[tuple[list[Running], Array, Array]]:
+        """The rows of each sampler, with their next tokens and those tokens' log-probabilities."""
+        ops, groups = self._ops, defaultdict(list)
+        for index, row in enumerate(rows):
+            if not row.token_ids:
+                self._end_prompt(row)
+            groups[row.request.sampler].append(index)
+
+        sampled = []
+        for config, indices in groups.items():
+            members = [rows[index] for index in indices]
+            own = logits if len(groups) == 1 else logits[ops.array(np.array(indices, np.int32))]
+            draws = [
+                Draw(row.request.key, len(row.token_ids), self._histories[row]) for row in members
+            ]
+            tokens = self._samplers[config](own, draws)
+            with np.errstate(invalid="ignore"):  # Logits that are not finite fail their row.
+                chosen = ops.xp.take_along_axis(own, tokens[:, None], axis=1)[:, 0]
+                logprobs = chosen - ops.log_sum_exp(own)
+            ops.start(tokens, logprobs)
+            sampled.append((members, tokens, logprobs))
+        return sampled
+
+    def _end_prompt(self, row: Running) -> None:
+        request = row.request
+        in_images = [index for image in request.images for index in image.indices.tolist()]
+        self._histories[row] = np.delete(request.token_ids, in_images).tolist()
+        row.request = replace(request, images=())  # Lets go of the pixels.

@@ -1,0 +1,44 @@
+"""Decides when an answer is over, and turns its tokens into text."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from mlx_batch.pipeline.checkpoint.tokenizer import Tokenizer
+from mlx_batch.pipeline.engine.request import Answer
+from mlx_batch.pipeline.engine.scheduler import Running
+
+
+@dataclass(frozen=True, slots=True)
+class Stopper:
+    tokenizer: Tokenizer
+    stop_ids: frozenset[int]
+
+    def answer(self, row: Running) -> Answer | None:
+        """The row's answer, if the token just added to it is its last."""
+        generation, ids = row.request.generation, row.token_ids
+        if not math.isfinite(row.logprobs[-1]):
+            error = f"The model's logits for token {len(ids)} of the answer are not finite."
+            return Answer("error", error=error, prompt_tokens=row.prompt_tokens)
+        if ids[-1] in self.stop_ids and not generation.ignore_eos:
+            return _answer(row, "stop", self.tokenizer.decode(ids[:-1]))
+        if generation.stop and (text := self._before_stop(ids, generation.stop)) is not None:
+            return _answer(row, "stop", text)
+        if len(ids) == generation.max_tokens:
+            return _answer(row, "length", self.tokenizer.decode(ids))
+        return None
+
+    def _before_stop(self, ids: list[int], stops: Sequence[str]) -> str | None:
+        # Decoding everything at each step would be quadratic. A token is at least a byte, and the
+        # spare ones are there because decoders treat their first token's white space differently.
+        recent = self.tokenizer.decode(ids[-max(len(stop.encode()) for stop in stops) - 8 :])
+        if not any(stop in recent for stop in stops):
+            return None
+        text = self.tokenizer.decode(ids)
+        starts = [text.index(stop) for stop in stops if stop in text]
+        return text[: min(starts)] if starts else None
+
+
+def _answer(row: Running, reason: Literal["stop", "length"], text: str) -> Answer:
+    return Answer(reason, text, None, row.prompt_tokens, tuple(row.token_ids), tuple(row.logprobs))

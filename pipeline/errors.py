@@ -1,0 +1,20 @@
+"""The two kinds of fault that are the user's to fix."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(Exception):
+    """A bad config, input or model. It ends the run, with exit status 2."""
+
+
+class RowError(Exception):
+    """A bad row. It becomes an error row, and the others go on."""
+
+
+def suggestion(wrong: str, choices: Iterable[str]) -> str:
+    """A sentence that names the nearest choice or, if none is near, the first few."""
+    names = list(choices)
+    if nearest := difflib.get_close_matches(wrong, names, n=1):
+        return f"Did you mean '{nearest[0]}'?"
+    return f"The choices are: {', '.join(names[:30]) or 'none'}{', ...' * (len(names) > 30)}."

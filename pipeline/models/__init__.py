@@ -1,0 +1,1 @@
+"""Model families, written in `mlx_kernels` operations. `families.py` lists them."""

@@ -1,0 +1,1 @@
+"""Turns a row's text and images into tokens and pixels."""

@@ -1,0 +1,101 @@
+"""Decodes image bytes into the picture that a viewer would show."""
+
+import hashlib
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from mlx_batch.mlx_kernels.ops import HostArray
+from mlx_batch.pipeline.errors import RowError
+
+# Pillow's other readers are little used, and one of them (EPS) starts Ghostscript.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class ImageProcessor(Protocol):
+    """A family's way from a picture to its part of the prompt, and to its encoder's input."""
+
+    @property
+    def marker(self) -> str:
+        """What the chat template prints for an image."""
+
+    @property
+    def token_id(self) -> int:
+        """The token whose embeddings the image's replace."""
+
+    def expand(self, width: int, height: int) -> tuple[str, int]:
+        """The text that takes the marker's place, and the number of image tokens in it."""
+
+    def pixels(self, image: Image.Image) -> HostArray: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Picture:
+    """An image's bytes. Two are the same picture exactly when their bytes are."""
+
+    key: bytes
+    data: bytes = field(compare=False, repr=False)
+
+    @classmethod
+    def of(cls, data: bytes) -> "Picture":
+        return cls(hashlib.sha256(data).digest(), data)
+
+    def size(self) -> tuple[int, int]:
+        """The upright width and height, from the header where the format allows."""
+        with _opened(self.data) as image:
+            sideways = _orientation(image) in (5, 6, 7, 8)
+            return (image.height, image.width) if sideways else image.size
+
+    def decode(self) -> Image.Image:
+        """The first frame: upright, in RGB, on white."""
+        with _opened(self.data) as image:
+            turn = _TO_UPRIGHT.get(_orientation(image))
+            picture = _in_rgb(image)
+        return picture if turn is None else picture.transpose(turn)
+
+
+@contextmanager
+def _opened(data: bytes) -> Iterator[Image.Image]:
+    try:
+        with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
+            yield image
+    except UnidentifiedImageError:
+        raise RowError(
+            f"The image is not in a known format: its {len(data)} bytes begin {data[:16]!r}."
+        ) from None
+    except Exception as error:  # Pillow's readers raise many types for damaged files.
+        raise RowError(f"Cannot decode the image: {error}") from None
+
+
+def _orientation(image: Image.Image) -> int:
+    if image.format != "TIFF":  # That reader turns the picture upright by itself.
+        with suppress(Exception):  # Viewers show a picture with damaged EXIF data as stored.
+            return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return 1
+
+
+def _in_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip to white.
+        levels = np.asarray(image)
+        grey = (levels.clip(0, 65535) >> 8).astype(np.uint8)
+        if "transparency" in image.info:
+            grey[levels == image.info["transparency"]] = 255
+        return Image.fromarray(grey).convert("RGB")
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+    return image.convert("RGB")

@@ -1,0 +1,1 @@
+"""Joins the other parts into a run, and keeps its folder."""

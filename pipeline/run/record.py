@@ -1,0 +1,70 @@
+"""`run.json`: what a run was, and the identity that decides whose rows a folder may hold."""
+
+import hashlib
+import json
+import platform
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+from mlx_batch.pipeline.dataset.rows import Source
+from mlx_batch.pipeline.run.setup import Setup
+
+FORMAT_VERSION = 1
+_PACKAGES = ("mlx-batch", "mlx", "numba", "numpy", "pillow", "pyarrow", "tokenizers")
+
+
+def make_record(setup: Setup, source: Source, warnings: Sequence[str]) -> dict[str, Any]:
+    config, device = setup.config.model_dump(mode="json"), setup.device
+    model_hash = setup.checkpoint.fingerprint()
+    # All that can change a stored row. Batch settings and input.limit cannot.
+    identity = {
+        "job": setup.config.job.name,
+        "model": {"hash": model_hash, "chat_template": _hash(setup.tokeniser.chat.source)},
+        "input": {"hash": source.fingerprint, "image": setup.columns.image, "id": setup.columns.id},
+        "prompt": {"text": setup.prompt.text, "system": setup.prompt.system},
+        "image": config["image"],
+        "sampler": config["sampler"],
+        "generation": config["generation"],
+        "engine": {
+            "n_ctx": setup.n_ctx,
+            "device": device.name if device.kind == "gpu" else "cpu",
+            "kernels": device.kernels,
+            "arithmetic": device.arithmetic,
+        },
+    }
+    return {
+        "format_version": FORMAT_VERSION,
+        "id": _hash(json.dumps(identity, sort_keys=True)),
+        "identity": identity,
+        "config": config,
+        "model": {
+            "path": setup.checkpoint.name,
+            "revision": setup.checkpoint.revision,
+            "hash": model_hash,
+        },
+        "input": {"rows": source.rows, "hash": source.fingerprint},
+        "engine": setup.in_force(),
+        "device": {"kind": device.kind, "name": device.name, "platform": platform.platform()},
+        "versions": {"python": platform.python_version(), **dict(_versions())},
+        "warnings": list(warnings),
+    }
+
+
+def differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
+    if isinstance(old, Mapping) and isinstance(new, Mapping):
+        for name in {**old, **new}:
+            yield from differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
+    elif old != new:
+        yield f"{key} was {old!r} and is now {new!r}"
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def _versions() -> Iterator[tuple[str, str]]:
+    for package in _PACKAGES:
+        with suppress(PackageNotFoundError):  # macOS has no Numba.
+            yield package, version(package)

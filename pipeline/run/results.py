@@ -1,0 +1,82 @@
+"""The results table: one fixed schema, and finished rows in Arrow form."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import pyarrow as pa
+
+from mlx_batch.pipeline.dataset.rows import Origin
+from mlx_batch.pipeline.engine.request import Answer
+
+_OWN = {
+    "row": pa.int64(),
+    "item": pa.int32(),
+    "id": pa.string(),
+    "text": pa.string(),
+    "finish_reason": pa.string(),
+    "error": pa.string(),
+    "prompt_tokens": pa.int32(),
+    "completion_tokens": pa.int32(),
+    "logprob": pa.float64(),
+    "input_hash": pa.string(),
+}
+_PER_TOKEN = {"token_ids": pa.list_(pa.int32()), "token_logprobs": pa.list_(pa.float32())}
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    origin: Origin
+    input_hash: str
+    answer: Answer
+
+
+class ResultsFormat:
+    def __init__(self, carried: pa.Schema, *, logprobs: bool) -> None:
+        self._own = pa.schema(_OWN | _PER_TOKEN if logprobs else _OWN)
+        fields = list(self._own)
+        for field in carried:
+            name = field.name
+            if name in self._own.names:
+                while name in carried.names or name in (each.name for each in fields):
+                    name = f"input_{name}"
+            fields.append(field.with_name(name))
+        self.schema = pa.schema(fields)
+
+    def table(self, results: Sequence[Result]) -> pa.Table:
+        """The results, in input order."""
+        results = sorted(results, key=lambda result: result.origin.row)
+        own = pa.Table.from_pylist([_own_values(result) for result in results], self._own)
+        if not results:
+            return self.schema.empty_table()
+        carried = take_rows([(each.origin.carried, each.origin.offset) for each in results])
+        return pa.table([*own.columns, *carried.columns], schema=self.schema)
+
+
+def _own_values(result: Result) -> dict[str, object]:
+    answer, failed = result.answer, result.answer.error is not None
+    return {
+        "row": result.origin.row,
+        "item": 0,
+        "id": result.origin.id,
+        "text": answer.text,
+        "finish_reason": answer.finish_reason,
+        "error": answer.error,
+        "prompt_tokens": answer.prompt_tokens,
+        "completion_tokens": len(answer.token_ids),
+        "logprob": None if failed else math.fsum(answer.token_logprobs),
+        "input_hash": result.input_hash,
+        "token_ids": None if failed else answer.token_ids,
+        "token_logprobs": None if failed else answer.token_logprobs,
+    }
+
+
+def take_rows(rows: Sequence[tuple[pa.Table, int]]) -> pa.Table:
+    """Join (table, index) rows by slicing out runs of neighbours, as `take` lacks some types."""
+    pieces = []
+    for _, numbered in groupby(enumerate(rows), lambda e: (id(e[1][0]), e[1][1] - e[0])):
+        run = [row for _, row in numbered]
+        table, first = run[0]
+        pieces.append(table.slice(first, len(run)))
+    return pa.concat_tables(pieces).combine_chunks()

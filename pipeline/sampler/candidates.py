@@ -1,0 +1,62 @@
+"""The tokens still in the running, for a batch of rows."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from mlx_batch.mlx_kernels.ops import Array, Ops
+
+
+@dataclass(frozen=True, slots=True)
+class Candidates:
+    """A dropped token has a logit of minus infinity. Every row keeps at least one that has not."""
+
+    ops: Ops
+    vocab_size: int
+    logits: Array  # float32 [rows, n]
+    ids: Array | None = None  # [rows, n]; None while the columns are the whole vocabulary.
+    ranked: bool = False  # Whether each row is in descending order.
+
+    @property
+    def alive(self) -> Array:
+        return self.logits > -np.inf
+
+    @property
+    def ranks(self) -> Array:
+        return self.ops.xp.arange(self.logits.shape[1])[None]
+
+    @property
+    def best(self) -> Array:
+        return self.logits.max(axis=1, keepdims=True)
+
+    def probabilities(self) -> Array:
+        weights = self.ops.xp.exp(self.logits - self.best)
+        return weights / weights.sum(axis=1, keepdims=True)
+
+    def columns(self, index: Array, *, ranked: bool) -> Self:
+        take = self.ops.xp.take_along_axis
+        ids = index if self.ids is None else take(self.ids, index, axis=1)
+        return replace(self, logits=take(self.logits, index, axis=1), ids=ids, ranked=ranked)
+
+    def top(self, k: int | None = None) -> Self:
+        """The k best, or all, in descending order."""
+        width = self.logits.shape[1]
+        k = min(k or width, width)
+        if self.ranked and k == width:
+            return self
+        return self.columns(self.ops.top_k(self.logits, k), ranked=True)
+
+    def keep(self, mask: Array, *, prefix: bool = True) -> Self:
+        """prefix: the mask drops only tokens that are worse than all it keeps."""
+        logits = self.ops.xp.where(mask, self.logits, -np.inf)
+        return replace(self, logits=logits, ranked=self.ranked and prefix)
+
+    def by_token(self) -> Array:
+        """A copy of the logits with a column for each token of the vocabulary."""
+        xp, rows = self.ops.xp, self.logits.shape[0]
+        if self.ids is None:
+            return xp.array(self.logits)
+        logits = xp.full((rows, self.vocab_size), -np.inf, dtype=xp.float32)
+        logits[xp.arange(rows)[:, None], self.ids] = self.logits
+        return logits

@@ -1,0 +1,85 @@
+"""The stages that lower the logits of tokens by a row's history: its text prompt and answer."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Container, Mapping, Sequence
+
+import numpy as np
+
+from mlx_batch.mlx_kernels.ops import Array
+from mlx_batch.pipeline.config import SamplerConfig
+from mlx_batch.pipeline.sampler.candidates import Candidates
+
+Histories = Sequence[Sequence[int]]
+_LARGEST = 1e18  # Penalised logits stay finite, even after a temperature: a penalty drops no token.
+
+
+def repetition(c: Candidates, histories: Histories, config: SamplerConfig) -> Candidates:
+    def penalised(logits: Array, counts: Array) -> Array:
+        factor = config.repeat_penalty
+        scaled = c.ops.xp.where(logits <= 0, logits * factor, logits / factor)
+        return scaled - (counts * config.frequency_penalty + config.presence_penalty)
+
+    counts = [Counter(_window(history, config.repeat_last_n)) for history in histories]
+    return _adjusted(c, counts, penalised)
+
+
+def dry(
+    c: Candidates, histories: Histories, config: SamplerConfig, breakers: Container[int]
+) -> Candidates:
+    """Penalise each token that would extend a repetition, exponentially in its length."""
+    most = math.log(_LARGEST) / math.log(config.dry_base) if config.dry_base > 1 else 0
+    penalties = [
+        {
+            token: config.dry_multiplier * config.dry_base ** min(excess, most)
+            for token, length in _repeats(
+                _window(history, config.dry_penalty_last_n), breakers
+            ).items()
+            if (excess := length - config.dry_allowed_length) >= 0
+        }
+        for history in histories
+    ]
+    return _adjusted(c, penalties, lambda logits, amounts: logits - amounts)
+
+
+def _window(history: Sequence[int], last_n: int) -> Sequence[int]:
+    return history if last_n < 0 else history[-last_n:]
+
+
+def _repeats(window: Sequence[int], breakers: Container[int]) -> dict[int, int]:
+    """For each token, the longest end of the window, back to a breaker, that it has followed."""
+    back = window[::-1]
+    limit = next((i for i, token in enumerate(back) if token in breakers), len(back))
+    longest: dict[int, int] = {}
+    # The Z algorithm: matches[i] is the length of the start of `back` that recurs at i.
+    matches, left, right = [0] * len(back), 0, 0
+    for i in range(1, len(back)):
+        length = min(matches[i - left], right - i) if i < right else 0
+        while i + length < len(back) and back[length] == back[i + length]:
+            length += 1
+        matches[i] = length
+        if i + length > right:
+            left, right = i, i + length
+        if length and back[i - 1] not in breakers:
+            longest[back[i - 1]] = max(longest.get(back[i - 1], 0), min(length, limit))
+    return longest
+
+
+def _adjusted(
+    c: Candidates, amounts: Sequence[Mapping[int, float]], change: Callable[[Array, Array], Array]
+) -> Candidates:
+    """Apply `change(logit, amount)` to the tokens that each row lists, and touch no others."""
+    entries = [(row, *entry) for row, listed in enumerate(amounts) for entry in listed.items()]
+    if not entries:
+        return c
+    xp, table = c.ops.xp, np.array(entries)
+    rows, tokens = (c.ops.array(column.astype(np.int32)) for column in table.T[:2])
+    logits = c.by_token()
+    before = logits[rows, tokens]
+    after = xp.clip(
+        change(before, c.ops.array(table[:, 2].astype(np.float32))), -_LARGEST, _LARGEST
+    )
+    logits[rows, tokens] = xp.where(before > -np.inf, after, before)
+    if c.ids is not None:
+        logits = xp.take_along_axis(logits, c.ids, axis=1)
+    return Candidates(c.ops, c.vocab_size, logits, c.ids)

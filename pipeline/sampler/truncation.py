@@ -1,0 +1,76 @@
+"""The stages that drop tokens by their probabilities, and the temperature.
+
+"Probability" is always over the tokens that earlier stages have left.
+"""
+
+import math
+from dataclasses import replace
+
+from mlx_batch.mlx_kernels.ops import Array
+from mlx_batch.pipeline.sampler.candidates import Candidates
+
+
+def top_n_sigma(c: Candidates, n: float) -> Candidates:
+    xp, alive = c.ops.xp, c.alive
+    count = alive.astype(xp.float32).sum(axis=1, keepdims=True)
+    mean = xp.where(alive, c.logits, 0).sum(axis=1, keepdims=True) / count
+    variance = xp.square(xp.where(alive, c.logits - mean, 0)).sum(axis=1, keepdims=True) / count
+    return c.keep(~(c.logits < c.best - n * xp.sqrt(variance)))
+
+
+def tail_free(c: Candidates, z: float, min_keep: int) -> Candidates:
+    """Cut where the curvature of the sorted probabilities has added up to z of its total."""
+    if c.logits.shape[1] <= 2:
+        return c
+    c = c.top()
+    xp, p = c.ops.xp, c.probabilities()
+    counted = c.alive[:, 2:].astype(xp.float32)
+    curvature = xp.abs((p[:, :-2] - p[:, 1:-1]) - (p[:, 1:-1] - p[:, 2:])) * counted
+    curvature = xp.where(curvature.sum(axis=1, keepdims=True) > 1e-6, curvature, counted)
+    shares = xp.cumsum(curvature / curvature.sum(axis=1, keepdims=True), axis=1)
+    cuts = (shares > z) & (c.ranks[:, :-2] >= min_keep) & c.alive[:, 2:]
+    kept = xp.argmax(cuts, axis=1, keepdims=True)
+    return c.keep((c.ranks < kept) | ~cuts.any(axis=1, keepdims=True))
+
+
+def typical(c: Candidates, mass: float, min_keep: int) -> Candidates:
+    """Keep the tokens whose surprise is nearest the entropy, until they hold more than `mass`."""
+    xp, p = c.ops.xp, c.probabilities()
+    surprise = -xp.log(p)
+    entropy = xp.where(p > 0, p * surprise, 0).sum(axis=1, keepdims=True)
+    c = c.columns(c.ops.top_k(-xp.abs(surprise - entropy), p.shape[1]), ranked=False)
+    return c.keep((_mass_before(c) <= mass) | (c.ranks < min_keep))
+
+
+def top_p(c: Candidates, mass: float, min_keep: int) -> Candidates:
+    c = c.top()
+    return c.keep((_mass_before(c) < mass) | (c.ranks < min_keep))
+
+
+def _mass_before(c: Candidates) -> Array:
+    xp, p = c.ops.xp, c.probabilities()
+    return xp.concatenate([xp.zeros_like(p[:, :1]), xp.cumsum(p[:, :-1], axis=1)], axis=1)
+
+
+def min_p(c: Candidates, fraction: float, min_keep: int) -> Candidates:
+    if min_keep == 1:  # The best always passes, so there is no need to sort.
+        return c.keep(c.logits >= c.best + math.log(fraction))
+    c = c.top()
+    return c.keep((c.logits >= c.best + math.log(fraction)) | (c.ranks < min_keep))
+
+
+def exclude_top_choices(
+    c: Candidates, chosen: Array, threshold: float, min_keep: int
+) -> Candidates:
+    """In the `chosen` [rows, 1], drop all but the least likely of the tokens over the threshold."""
+    c = c.top()
+    dropped = ((c.probabilities() >= threshold) & c.alive).sum(axis=1, keepdims=True) - 1
+    applies = chosen & (c.alive.sum(axis=1, keepdims=True) - dropped >= min_keep)
+    return c.keep(~applies | (c.ranks >= dropped), prefix=False)
+
+
+def temperature(c: Candidates, value: float) -> Candidates:
+    if value == 0:
+        return c.top(1)
+    # Past these bounds the outcome is the same, and the division would overflow.
+    return replace(c, logits=c.logits / min(max(value, 1e-20), 1e20))
