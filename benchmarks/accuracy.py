@@ -1,0 +1,53 @@
+"""Compares SmolVLM with transformers on some photos, in float32 and in the default precision.
+
+Needs the `reference` extra. Run: python -m benchmarks.accuracy PHOTOS
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from PIL import Image, ImageOps
+
+import mlx_batch
+from benchmarks.forcing import forced_logprobs, kl_divergence
+from benchmarks.reference import Reference
+from benchmarks.workloads import CAPTION_PROMPT, LONGEST_EDGE, MODEL, WORKLOADS, find_photos
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("photos", type=Path, help="a folder of JPEG files")
+    parser.add_argument("--rows", type=int, default=12, help="taken from the folder's end")
+    arguments = parser.parse_args()
+    photos, tokens = find_photos(arguments.photos)[-arguments.rows :], WORKLOADS["caption"].tokens
+
+    reference = Reference(MODEL)
+    images = [ImageOps.exif_transpose(Image.open(photo)).convert("RGB") for photo in photos]
+    expected = [reference.answer(CAPTION_PROMPT, [each], tokens, LONGEST_EDGE) for each in images]
+
+    rows = pa.record_batch({"image": [str(photo) for photo in photos]})
+    settings = {
+        "model.path": MODEL,
+        "prompt.text": CAPTION_PROMPT,
+        "image.longest_edge": LONGEST_EDGE,
+        "generation": {"max_tokens": tokens, "ignore_eos": True, "logprobs": True},
+    }
+    exact = next(mlx_batch.stream(rows, settings, "model.precision=float32")).to_pylist()
+    fast = forced_logprobs(rows, [each.token_ids for each in expected], settings)
+
+    print("| Photo | Size | float32: same tokens | float32: log-probability error | auto: KL |")
+    print("|---|---|---|---|---|")
+    divergences = []
+    for photo, image, want, got, rounded in zip(photos, images, expected, exact, fast, strict=True):
+        same = got["token_ids"] == want.token_ids and got["prompt_tokens"] == len(want.prompt_ids)
+        error = np.abs(want.logprobs.max(axis=1) - got["token_logprobs"]).max()
+        divergences.append(kl_divergence(want.logprobs, rounded))
+        size = f"{image.width} x {image.height}"
+        print(f"| {photo.name} | {size} | {same} | {error:.5f} | {divergences[-1]:.4f} |")
+    print(f"\nMean KL from float32 with model.precision=auto: {np.mean(divergences):.4f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,43 @@
+"""Scores given answer tokens, so that two arithmetics can be compared on the same text."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from mlx_batch.jobs.compose import Overrides, compose
+from mlx_batch.jobs.tasks import TASKS
+from mlx_batch.pipeline.dataset.rows import Slice
+from mlx_batch.pipeline.engine.encodings import Encodings
+from mlx_batch.pipeline.engine.packing import pack
+from mlx_batch.pipeline.engine.request import Request
+from mlx_batch.pipeline.engine.scheduler import Scheduler
+from mlx_batch.pipeline.run.prepare import read_questions, requests
+from mlx_batch.pipeline.run.setup import Setup
+
+
+def forced_logprobs(
+    rows: pa.RecordBatch, answers: list[list[int]], *overrides: Overrides
+) -> list[np.ndarray]:
+    """For each row, the model's [answer tokens, vocabulary] log-probabilities."""
+    config = compose(*overrides).config
+    setup = Setup(config, TASKS[config.job.name], {"rows": rows.schema})
+    decoder, encoder = setup.load_model()
+    cache, results = decoder.new_cache(setup.limits.pages), []
+    prepared = requests(setup, read_questions(setup, [Slice(rows, Path.cwd())]))
+    for (_, request), answer in zip(prepared, answers, strict=True):
+        assert isinstance(request, Request), request
+        ids = np.array([*request.token_ids, *answer[:-1]], np.int32)
+        scheduler = Scheduler(replace(setup.limits, n_batch=len(ids), n_ubatch=len(ids)))
+        scheduler.add(replace(request, token_ids=ids, positions=np.arange(len(ids))))
+        batch = pack(scheduler.step()[0], encoder and Encodings(encoder, share=False))
+        last = np.arange(len(ids) - len(answer), len(ids), dtype=np.int32)
+        logits = decoder.ops.host(decoder(replace(batch, logit_rows=last), cache)).astype(float)
+        results.append(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
+    return results
+
+
+def kl_divergence(reference: np.ndarray, other: np.ndarray) -> float:
+    """The mean over positions, from two [positions, outcomes] arrays of log-probabilities."""
+    return float((np.exp(reference) * (reference - other)).sum(axis=1).mean())
