@@ -17,17 +17,22 @@ from mlx_batch.pipeline.run.prepare import read_questions, requests
 from mlx_batch.pipeline.run.setup import Setup
 
 
+def prepared(rows: pa.RecordBatch, *overrides: Overrides) -> tuple[Setup, list[Request]]:
+    config = compose(*overrides).config
+    setup = Setup(config, TASKS[config.job.name], {"rows": rows.schema})
+    found = [each for _, each in requests(setup, read_questions(setup, [Slice(rows, Path.cwd())]))]
+    assert all(isinstance(each, Request) for each in found), found
+    return setup, found
+
+
 def forced_logprobs(
     rows: pa.RecordBatch, answers: list[list[int]], *overrides: Overrides
 ) -> list[np.ndarray]:
     """For each row, the model's [answer tokens, vocabulary] log-probabilities."""
-    config = compose(*overrides).config
-    setup = Setup(config, TASKS[config.job.name], {"rows": rows.schema})
+    setup, asked = prepared(rows, *overrides)
     decoder, encoder = setup.load_model()
     cache, results = decoder.new_cache(setup.limits.pages), []
-    prepared = requests(setup, read_questions(setup, [Slice(rows, Path.cwd())]))
-    for (_, request), answer in zip(prepared, answers, strict=True):
-        assert isinstance(request, Request), request
+    for request, answer in zip(asked, answers, strict=True):
         ids = np.array([*request.token_ids, *answer[:-1]], np.int32)
         scheduler = Scheduler(replace(setup.limits, n_batch=len(ids), n_ubatch=len(ids)))
         scheduler.add(replace(request, token_ids=ids, positions=np.arange(len(ids))))

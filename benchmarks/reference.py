@@ -51,6 +51,6 @@ class Reference:
                 token_ids.append(int(logprobs[-1].argmax()))
                 inputs = {
                     "input_ids": torch.tensor([token_ids[-1:]]),
-                    "past_key_values": output.past_key_values,
+                    "cache": output.cache,
                 }
         return Expected(prompt_ids, token_ids, np.stack(logprobs))

@@ -10,6 +10,7 @@ from typing import Any, cast
 import yaml
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
@@ -74,7 +75,7 @@ def _loader(config_dir: str | None) -> ConfigLoaderImpl:
         folder = Path(config_dir).expanduser().absolute()
         if not folder.is_dir():
             raise UsageError(f"--config-dir: there is no folder {config_dir}.")
-        search_path.append("command-line", f"file://{folder}")
+        search_path.prepend("command-line", f"file://{folder}", SearchPathQuery("schema"))
     return ConfigLoaderImpl(search_path)
 
 

@@ -1,0 +1,89 @@
+import sys
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import mlx_batch
+from mlx_batch.jobs import cli
+from mlx_batch.mlx_kernels.definition import MlxOps
+from tests.tiny.families import FAMILIES
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a family's tiny checkpoint. Tests must not change it."""
+    return cache(lambda family: FAMILIES[family]().write(tmp_path_factory.mktemp(family)))
+
+
+@pytest.fixture
+def shared():
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("The public test files are not beside this checkout.")
+    return folder
+
+
+@pytest.fixture
+def cpu_ops():
+    if sys.platform == "darwin":
+        pytest.skip("The tuned CPU kernels are not used on macOS.")
+    from mlx_batch.mlx_kernels.cpu.backend import CpuOps
+
+    return lambda int8=False, threads=2: CpuOps(int8=int8, threads=threads)
+
+
+@pytest.fixture(params=["mlx", "cpu"])
+def ops(request):
+    """Each back end, in float32."""
+    if request.param == "mlx":
+        return MlxOps(gpu=False, dtype="float32")
+    return request.getfixturevalue("cpu_ops")()
+
+
+@pytest.fixture
+def answers(tiny):
+    """The result rows of `generate` on some columns, through `mlx_batch.stream`."""
+
+    def answer(columns, *overrides, family="idefics3"):
+        usual = {"job": "generate", "model.path": tiny(family), "generation.max_tokens": 4}
+        batches = mlx_batch.stream(pa.table(columns), usual, "generation.logprobs=true", *overrides)
+        return [row for batch in batches for row in batch.to_pylist()]
+
+    return answer
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def command(tiny, capsys):
+    """Run the command with the tiny vision model, and `out` as the run folder."""
+
+    def run(name, *arguments):
+        usual = [f"model.path={tiny('idefics3')}", "output.path=out", "generation.max_tokens=4"]
+        capsys.readouterr()
+        return Outcome(cli.main([name, *usual, *map(str, arguments)]), *capsys.readouterr())
+
+    return run
+
+
+def write_parquet(path, columns, **options):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table(columns), path, **options)
+    return f"input.path={path}"
+
+
+def results(folder="out"):
+    return pq.read_table(Path(folder) / "results").to_pylist()

@@ -1,0 +1,85 @@
+"""From overrides and files to a checked config."""
+
+import random
+from importlib.resources import files
+from pathlib import Path
+
+import pytest
+
+from mlx_batch.jobs.compose import compose
+from mlx_batch.pipeline.errors import UsageError
+
+OPTIONS = [f"{p.parent.name}={p.stem}" for p in Path(files("mlx_batch.conf")).glob("*/*.yaml")]
+
+
+@pytest.mark.parametrize("option", sorted(OPTIONS))
+def test_every_preset_survives_being_printed_and_read(option):
+    composed = compose(option)
+    Path("printed.yaml").write_text(composed.as_yaml())
+    assert compose(config_dir=".", config_name="printed").config == composed.config
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'What\'s this, exactly? 这是什么 {"a": [1]}',
+        "a=b;c",
+        "${x} \\${y}",
+        "[a]",
+        "007",
+        "true",
+        " a ",
+    ],
+)
+def test_prompt_text_is_taken_as_typed(text):
+    assert compose(f"prompt.text={text}").config.prompt.text == text
+
+
+def test_random_prompt_text_is_taken_as_typed():
+    rng = random.Random(0)
+    for _ in range(30):
+        text = "".join(rng.choices("a'\"\\${}[](),=: ?\n这", k=8)).lstrip("'\"")
+        assert compose(f"prompt.text={text}").config.prompt.text == text
+
+
+def test_hydras_quotes_and_lists_still_work():
+    config = compose("prompt.text='a, b'", "input.path=[a,b]", "sampler.chain=[top_k,temp]").config
+    assert (config.prompt.text, config.input.path) == ("a, b", ("a", "b"))
+    assert config.sampler.chain == compose("sampler.chain=top_k;temperature").config.sampler.chain
+
+
+def test_the_last_override_wins():
+    config = compose("engine.n_ctx=1", "job=generate", "+engine.n_ctx=2", "job=caption").config
+    assert (config.engine.n_ctx, config.job.name) == (2, "caption")
+
+
+@pytest.mark.parametrize("start", ["", "defaults:\n  - config\n  - _self_\n"])
+@pytest.mark.parametrize(("newline", "encoding"), [("\n", "utf-8"), ("\r\n", "utf-8-sig")])
+def test_a_users_file_goes_over_the_defaults(start, newline, encoding):
+    text = f"{start}prompt:\n  text: Où?\nengine:\n  n_ctx: 999\n  n_batch: 3\n"
+    Path("mine.yaml").write_text(text, encoding, newline=newline)
+    config = compose("engine.n_batch=4", config_dir=".", config_name="mine").config
+    assert (config.prompt.text, config.engine.n_ctx, config.engine.n_batch) == ("Où?", 999, 4)
+    assert config.model == compose().config.model
+
+
+def test_a_users_own_experiment():
+    Path("experiment").mkdir()
+    Path("experiment/mine.yaml").write_text("# @package _global_\nengine: {n_ctx: 77}\n")
+    assert compose("+experiment=mine", config_dir=".").config.engine.n_ctx == 77
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("engine: {n_cxt: 1}", "engine.n_ctx"), ("a: [", "Cannot read the config"), ("- 1", "config")],
+)
+def test_a_bad_file_is_refused(text, message):
+    Path("mine.yaml").write_text(text)
+    with pytest.raises(UsageError, match=message):
+        compose(config_dir=".", config_name="mine")
+
+
+def test_a_parameter_outside_the_chain_gets_a_warning():
+    [warning] = compose("sampler.presence_penalty=1.5").warnings
+    assert "sampler.presence_penalty=1.5 has no effect" in warning
+    assert not compose("sampler=llama_cpp", "sampler.presence_penalty=1.5").warnings

@@ -1,0 +1,58 @@
+"""The instruction sets that this CPU would not choose."""
+
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="macOS has no CPU kernels.")
+# AVX-512's tile, with the portable dot product in place of the one instruction that needs it.
+WIDE = "isa.FORM = replace(isa.AVX512_VNNI, name='wide', dot=isa.PORTABLE.dot)"
+
+
+def run_kernel_tests(prelude, **environment):
+    files = [str(HERE / "test_ops.py"), str(HERE / "test_int8.py")]
+    program = (
+        "import pytest; from dataclasses import replace; from mlx_batch.mlx_kernels.cpu import isa;"
+        f"{prelude}; exit(pytest.main(['-q', '-p', 'no:cacheprovider', *{files}]))"
+    )
+    command = [sys.executable, "-c", program]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_portable_form():
+    run_kernel_tests(
+        "assert isa.FORM is isa.PORTABLE", NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES=""
+    )
+
+
+def test_avx512_tile_shape():
+    run_kernel_tests(WIDE)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="Needs LLVM's x86 target.")
+@pytest.mark.parametrize(
+    ("form", "instruction"), [("AVX512_VNNI", "vpdpbusd"), ("AVX2", "vpmaddubsw")]
+)
+def test_dot_product_compiles_to_its_instruction(form, instruction):
+    from llvmlite import binding, ir
+
+    from mlx_batch.mlx_kernels.cpu import isa
+
+    form = getattr(isa, form)
+    sums, values = ir.VectorType(isa.I32, form.lanes), ir.VectorType(isa.I8, 4 * form.lanes)
+    function = ir.Function(ir.Module(), ir.FunctionType(sums, [sums, values, values]), "dot")
+    builder = ir.IRBuilder(function.append_basic_block())
+    builder.ret(form.dot(builder, *function.args))
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    module = binding.parse_assembly(str(function.module))
+    module.verify()
+    features = ",".join(f"+{name}" for name in form.needs)
+    machine = binding.Target.from_default_triple().create_target_machine(features=features)
+    assert instruction in machine.emit_assembly(module)

@@ -1,0 +1,54 @@
+"""The CPU's rounded products, against MLX's definition."""
+
+import numpy as np
+import pytest
+
+from mlx_batch.mlx_kernels.definition import MlxOps
+
+HADAMARD = np.array([[(-1) ** (i & j).bit_count() for j in range(64)] for i in range(64)]) / 8
+
+
+def relative_error(ops, x, weight, rounding):
+    x, weight = x.astype(np.float32), weight.astype(np.float32)
+    exact = MlxOps(gpu=False, dtype="float32")
+    expected = exact.host(exact.linear(exact.activations(x), exact.linear_weights(weight)))
+    found = ops.linear(x, ops.linear_weights(weight, rounding=rounding))
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("rounding", ["fine", "coarse"])
+@pytest.mark.parametrize("shape", [(1, 5, 3), (13, 100, 70), (50, 576, 130), (7, 4304, 16)])
+def test_outliers_cost_little(cpu_ops, rounding, shape):
+    rng, (tokens, inputs, outputs) = np.random.default_rng(0), shape
+    x, weight = rng.normal(size=(tokens, inputs)), rng.normal(size=(outputs, inputs))
+    x[:, ::97] *= 100
+    assert relative_error(cpu_ops(int8=True), x, weight, rounding) < 0.02
+
+
+@pytest.mark.parametrize("rounding", ["fine", "coarse"])
+@pytest.mark.parametrize("pattern", [[1], [-1], [1, -1], [1, 1, 0, 0], [1, 1, *[0] * 62]])
+def test_sums_cannot_overflow(cpu_ops, rounding, pattern):
+    """Both sides are the same after the rotation, so every product adds to the sum."""
+    row = np.tile(np.resize(pattern, 64) @ HADAMARD, 4)
+    both_signs = np.stack([row, -row])
+    assert relative_error(cpu_ops(int8=True), both_signs, both_signs, rounding) < 0.05
+
+
+def test_zeros_stay_zero_and_a_nan_stays_in_its_row(cpu_ops):
+    ops, x = cpu_ops(int8=True), np.ones((4, 128), np.float32)
+    x[0], x[1, 77], x[2, 3] = 0, np.nan, np.inf
+    found = ops.linear(x, ops.linear_weights(np.ones((2, 128))))
+    assert not found[0].any()
+    assert not np.isfinite(found[1:3]).any()
+    np.testing.assert_allclose(found[3], 128, rtol=0.02)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_a_token_has_the_same_bits_in_any_batch(cpu_ops, int8):
+    rng = np.random.default_rng(0)
+    x, weight = rng.normal(size=(41, 200)).astype(np.float32), rng.normal(size=(90, 200))
+    many, one = cpu_ops(int8, threads=5), cpu_ops(int8, threads=1)
+    together = many.linear(x, many.linear_weights(weight, gated=True), "silu")
+    weights = one.linear_weights(weight, gated=True)
+    alone = [one.linear(row[None], weights, "silu") for row in x]
+    assert together.tobytes() == np.concatenate(alone).tobytes()

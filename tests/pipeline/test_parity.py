@@ -1,0 +1,74 @@
+"""Models against transformers' stored answers."""
+
+import numpy as np
+import pytest
+from huggingface_hub import snapshot_download
+
+import mlx_batch
+from benchmarks.forcing import forced_logprobs, kl_divergence, prepared
+from tests.references.cases import SMOLLM2, SMOLVLM, cases, stored
+from tests.tiny.families import FAMILIES
+
+
+def downloaded(name):
+    try:
+        snapshot_download(name, allow_patterns=["*.json", "model.safetensors"])
+    except Exception as error:
+        pytest.skip(f"{name} cannot be downloaded: {error!r}")
+    return name
+
+
+def check_float32(model, path, *overrides):
+    asked = cases(model)
+    settings = asked.settings(), {"model.path": path}, "model.precision=float32", *overrides
+    _, requests = prepared(asked.batch(), *settings)
+    rows = next(mlx_batch.stream(asked.batch(), *settings)).to_pylist()
+    for request, row, expected in zip(requests, rows, stored(model), strict=True):
+        assert request.token_ids.tolist() == expected.prompt_ids.tolist()
+        assert row["token_ids"] == expected.token_ids[:, 0].tolist()
+        np.testing.assert_allclose(row["token_logprobs"], expected.logprobs[:, 0], atol=0.002)
+
+
+def mean_divergence(model, path, *overrides):
+    """Over the stored likeliest tokens, with all the others as one more outcome."""
+
+    def with_rest(logprobs):
+        rest = np.clip(1 - np.exp(logprobs.astype(float)).sum(axis=1), 1e-6, None)
+        return np.column_stack([logprobs, np.log(rest)])
+
+    asked, expected = cases(model), stored(model)
+    greedy = [each.token_ids[:, 0].tolist() for each in expected]
+    found = forced_logprobs(
+        asked.batch(), greedy, asked.settings(), {"model.path": path}, *overrides
+    )
+    divergences = [
+        kl_divergence(with_rest(each.logprobs), with_rest(np.take_along_axis(own, each[1], 1)))
+        for each, own in zip(expected, found, strict=True)
+    ]
+    return np.mean(divergences)
+
+
+@pytest.mark.parametrize("kernels", ["auto", "mlx"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_tiny_float32(tiny, family, kernels):
+    check_float32(family, tiny(family), f"engine.kernels={kernels}")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_tiny_in_small_pieces_on_mlx(tiny, family):
+    pieces = "engine.n_batch=50", "engine.n_ubatch=37", "engine.n_parallel=3"
+    check_float32(family, tiny(family), "engine.kernels=mlx", *pieces)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_tiny_default_precision(tiny, family):
+    assert mean_divergence(family, tiny(family)) <= 0.0033
+
+
+@pytest.mark.parametrize("model", [SMOLLM2, SMOLVLM])
+def test_real_float32(model):
+    check_float32(model, downloaded(model))
+
+
+def test_real_default_precision():
+    assert mean_divergence(SMOLVLM, downloaded(SMOLVLM)) <= 0.0033

@@ -1,0 +1,89 @@
+"""What a run leaves on disk, and what a second run does with it."""
+
+import json
+from pathlib import Path
+
+import filelock
+import pytest
+
+from mlx_batch.pipeline.engine.engine import Engine
+from mlx_batch.pipeline.run import folder
+from tests.conftest import results, write_parquet
+from tests.pictures import png
+
+
+def read(name):
+    return json.loads(Path("out", name).read_text())
+
+
+@pytest.fixture
+def job():
+    rows = {"image": [png(row % 3) for row in range(9)], "prompt": [f"Q{row}" for row in range(9)]}
+    return "job=generate", "sampler=llama_cpp", write_parquet("rows.parquet", rows)
+
+
+@pytest.mark.parametrize(("share", "encoded"), [("true", 3), ("false", 9)])
+def test_the_folder(command, job, monkeypatch, share, encoded):
+    monkeypatch.setattr(folder, "PART_ROWS", 4)
+    assert command("run", *job, "engine.n_ctx=900", f"engine.share={share}").status == 0
+    assert len(list(Path("out/results").iterdir())) == 3
+    assert [(row["row"], row["prompt"]) for row in results()] == [(i, f"Q{i}") for i in range(9)]
+    metrics = read("metrics.json")
+    assert (metrics["rows"], metrics["errors"], metrics["images_encoded"]) == (9, 0, encoded)
+    assert (metrics["shared_prompt_tokens"] > 0) == (share == "true")
+    assert metrics["kv_peak_bytes"] > 0
+    assert read("run.json")["engine"]["n_ctx"] == 900
+
+
+def test_an_interrupted_run_goes_on_where_it_stopped(command, job, monkeypatch):
+    command("run", *job, "engine.n_parallel=1", "output.path=whole")
+    step, steps = Engine.step, iter(range(100))
+
+    def interrupted(engine):
+        if next(steps) == 14:
+            raise KeyboardInterrupt
+        return step(engine)
+
+    monkeypatch.setattr(Engine, "step", interrupted)
+    stopped = command("run", *job, "engine.n_parallel=1")
+    assert (stopped.status, len(results())) == (1, 3)
+    assert "same command" in stopped.err
+    assert command("run", *job, "engine.n_parallel=1").status == 0
+    assert read("metrics.json")["resumed_rows"] == 3
+    assert [row["text"] for row in results()] == [row["text"] for row in results("whole")]
+
+
+def test_raising_the_limit_goes_on(command, job):
+    command("run", *job, "input.limit=2")
+    command("run", *job, "input.limit=5", "engine.n_ubatch=7")
+    assert (len(results()), read("metrics.json")["resumed_rows"]) == (5, 2)
+
+
+def test_a_row_whose_image_file_changed_runs_again(command):
+    source = write_parquet("rows.parquet", {"image": ["a.png", "b.png"]})
+    Path("a.png").write_bytes(png())
+    assert command("run", source).status == 3
+    Path("b.png").write_bytes(png())
+    assert command("run", source).status == 0
+    assert read("metrics.json")["resumed_rows"] == 1
+
+
+@pytest.mark.parametrize("change", ["prompt.text=Other", "sampler.seed=1", "image.longest_edge=32"])
+def test_another_runs_folder_is_refused(command, job, change):
+    command("run", *job)
+    before, refused = results(), command("run", *job, change)
+    assert refused.status == 2
+    assert f"{change.partition('=')[0]} was" in refused.err
+    assert results() == before
+
+
+def test_a_folder_in_use_is_refused(command, job):
+    Path("out").mkdir()
+    with filelock.FileLock("out/.lock"):
+        assert "Another process" in command("run", *job).err
+
+
+def test_default_folders_are_named_by_identity(command, job):
+    for change in "engine.n_batch=9", "engine.n_batch=10", "sampler.seed=1":
+        command("run", *job, "output.path=null", "input.limit=1", change)
+    assert len(list(Path("outputs").glob("generate-*"))) == 2

@@ -1,0 +1,35 @@
+"""Stores transformers' answers. Needs the `reference` extra.
+
+Run: python -m tests.references.make [MODEL ...]
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.reference import Reference
+from tests.references.cases import LIKELIEST, SMOLLM2, SMOLVLM, cases, stored_path
+from tests.tiny.families import FAMILIES
+
+
+def make(model, folder):
+    path = FAMILIES[model]().write(folder) if model in FAMILIES else model
+    reference, arrays, asked = Reference(str(path)), {}, cases(model)
+    for row, (text, images) in enumerate(asked.rows):
+        answer = reference.answer(text, images, asked.tokens, asked.longest_edge)
+        likeliest = np.argsort(-answer.logprobs, axis=1, kind="stable")[:, :LIKELIEST]
+        logprobs = np.take_along_axis(answer.logprobs, likeliest, axis=1)
+        if (logprobs[:, 0] - logprobs[:, 1]).min() < 2e-4:
+            raise SystemExit(f"Row {row} of {model} has a near tie, so it is no fair test.")
+        arrays[f"prompt_ids_{row}"] = np.array(answer.prompt_ids, np.int32)
+        arrays[f"token_ids_{row}"] = likeliest.astype(np.int32)
+        arrays[f"logprobs_{row}"] = logprobs.astype(np.float32)
+    np.savez_compressed(stored_path(model), **arrays)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or [*FAMILIES, SMOLLM2, SMOLVLM]:
+        with tempfile.TemporaryDirectory() as scratch:
+            make(name, Path(scratch))

@@ -1,0 +1,87 @@
+"""Writes a checkpoint folder from its settings and its tensors' shapes."""
+
+import json
+import math
+import zlib
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+from safetensors.numpy import save_file
+from tokenizers import Tokenizer
+
+
+@dataclass
+class Tiny:
+    files: dict  # File name to JSON settings, or to text.
+    tokenizer: Tokenizer
+    shapes: dict
+
+    def write(self, folder, tensors=None):
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, content in self.files.items():
+            text = content if isinstance(content, str) else json.dumps(content)
+            (folder / name).write_text(text, encoding="utf-8")
+        self.tokenizer.save(str(folder / "tokenizer.json"))
+        save_file(tensors or self.tensors(), folder / "model.safetensors", {"format": "pt"})
+        return folder
+
+    def tensors(self):
+        return {name: random_tensor(name, shape) for name, shape in self.shapes.items()}
+
+
+def random_tensor(name, shape):
+    """One of eight levels, scaled so that every layer matters and the logits are well spread."""
+    # RandomState's stream is frozen across NumPy versions, as the stored references need.
+    unit = (np.random.RandomState(zlib.crc32(name.encode())).randint(8, size=shape) - 3.5) / 2
+    if len(shape) == 1:
+        values = unit / 8 + name.endswith("weight")
+    else:
+        gain = 2 if "lm_head" in name or "embed_tokens" in name else 1
+        values = unit * gain * 2.0 ** -round(math.log2(math.prod(shape[1:])) / 2)
+    return values.astype(ml_dtypes.bfloat16)
+
+
+def linear(name, outputs, *inputs, bias=False):
+    return {f"{name}.weight": (outputs, *inputs)} | ({f"{name}.bias": (outputs,)} if bias else {})
+
+
+def layer_norm(name, width):
+    return linear(name, width, bias=True)
+
+
+def decoder(prefix, config):
+    width, mlp, size = config["hidden_size"], config["intermediate_size"], config["head_dim"]
+    q, kv = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
+    shapes = linear(f"{prefix}.embed_tokens", config["vocab_size"], width)
+    for index in range(config["num_hidden_layers"]):
+        layer = f"{prefix}.layers.{index}"
+        for name, shape in {
+            "input_layernorm": (width,),
+            "post_attention_layernorm": (width,),
+            "self_attn.q_proj": (q, width),
+            "self_attn.k_proj": (kv, width),
+            "self_attn.v_proj": (kv, width),
+            "self_attn.o_proj": (width, q),
+            "mlp.gate_proj": (mlp, width),
+            "mlp.up_proj": (mlp, width),
+            "mlp.down_proj": (width, mlp),
+        }.items():
+            shapes |= linear(f"{layer}.{name}", *shape)
+    return shapes | linear(f"{prefix}.norm", width)
+
+
+def siglip(prefix, config):
+    width, mlp, patch = config["hidden_size"], config["intermediate_size"], config["patch_size"]
+    patches = (config["image_size"] // patch) ** 2
+    shapes = linear(f"{prefix}.embeddings.patch_embedding", width, 3, patch, patch, bias=True)
+    shapes |= linear(f"{prefix}.embeddings.position_embedding", patches, width)
+    for index in range(config["num_hidden_layers"]):
+        layer = f"{prefix}.encoder.layers.{index}"
+        for name in "q_proj", "k_proj", "v_proj", "out_proj":
+            shapes |= linear(f"{layer}.self_attn.{name}", width, width, bias=True)
+        shapes |= linear(f"{layer}.mlp.fc1", mlp, width, bias=True)
+        shapes |= linear(f"{layer}.mlp.fc2", width, mlp, bias=True)
+        shapes |= layer_norm(f"{layer}.layer_norm1", width)
+        shapes |= layer_norm(f"{layer}.layer_norm2", width)
+    return shapes | layer_norm(f"{prefix}.post_layernorm", width)
