@@ -29,14 +29,19 @@ def forced_logprobs(
     rows: pa.RecordBatch, answers: list[list[int]], *overrides: Overrides
 ) -> list[np.ndarray]:
     """For each row, the model's [answer tokens, vocabulary] log-probabilities."""
-    setup, asked = prepared(rows, *overrides)
+    in_one_pass = {"engine": {"n_batch": 1 << 20, "n_ubatch": 1 << 20}}
+    setup, asked = prepared(rows, *overrides, in_one_pass)
     decoder, encoder = setup.load_model()
-    cache, results = decoder.new_cache(setup.limits.pages), []
+    cache, results = decoder.new_cache([kind.pages for kind in setup.limits.caches]), []
+    windows = [kind.window for kind in decoder.spec.kinds]
     for request, answer in zip(asked, answers, strict=True):
         ids = np.array([*request.token_ids, *answer[:-1]], np.int32)
-        scheduler = Scheduler(replace(setup.limits, n_batch=len(ids), n_ubatch=len(ids)))
-        scheduler.add(replace(request, token_ids=ids, positions=np.arange(len(ids))))
-        batch = pack(scheduler.step()[0], encoder and Encodings(encoder, share=False))
+        following = request.positions[-1] + np.arange(1, len(answer))[:, None]
+        positions = np.concatenate([request.positions, following])
+        scheduler = Scheduler(setup.limits)
+        scheduler.add(replace(request, token_ids=ids, positions=positions))
+        encodings = encoder and Encodings(decoder.ops, encoder, share=False)
+        batch = pack(next(scheduler.step()), encodings, windows)
         last = np.arange(len(ids) - len(answer), len(ids), dtype=np.int32)
         logits = decoder.ops.host(decoder(replace(batch, logit_rows=last), cache)).astype(float)
         results.append(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))

@@ -6,7 +6,8 @@ defaults:
   - sampler: greedy
 
 model:
-  path: null # A Hub name or a checkpoint folder.
+  path: null # A folder, a .gguf file, a Hub name, or a Hub name and a quantisation: owner/name:Q8_0
+  mmproj: null # A GGUF model's vision file. On the Hub: its name or type. null: the usual one there.
   revision: null
   precision: auto # auto or float32
   chat_template: null # A Jinja file to use in place of the checkpoint's template.
@@ -15,21 +16,26 @@ input:
   path: null # Parquet files, folders or globs, or a folder of images. null: the bundled sample.
   image: null # null: `image` or `images`, if there is one. none: no images.
   id: null # null: `id`, if there is one. none: the row's number.
+  messages: null # For generate. null: `messages`, in rows with no `prompt`. none: never.
   limit: null
 
 prompt: # Jinja templates over the row's columns. With no text or file, job.prompt is used.
   text: null
   file: null
   system: null
+  thinking: null # false asks a model that can think aloud not to. null: its template's default.
 
-image:
-  longest_edge: null # null: the checkpoint's own.
+image: # null: the checkpoint's own.
+  longest_edge: null # SmolVLM
+  min_tokens: null # Qwen3-VL
+  max_tokens: null # Qwen3-VL, whose own is capped at 4096.
 
 engine:
   n_ctx: 0 # Tokens for each row, prompt and answer together. 0: the model's trained length.
   n_batch: 2048 # Tokens in a step.
   n_ubatch: 512 # Tokens in a forward pass.
   n_parallel: null # Most rows in flight. null: chosen from the memory.
+  swa: window # window: layers with a sliding window keep only that. full: they keep everything.
   device: auto # auto, gpu or cpu
   kernels: auto # auto or mlx
   threads: null # null: one for each core.

@@ -18,21 +18,22 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from mlx_batch.pipeline.config import (
-    STAGE_PARAMETERS,
     Config,
     check_config,
     config_keys,
     unknown_key,
 )
 from mlx_batch.pipeline.errors import UsageError, suggestion
+from mlx_batch.pipeline.stages import STAGE_PARAMETERS
 
 Overrides = str | Sequence[str] | Mapping[str, Any]
 
-_PATHS = {"input.path", "output.path", "prompt.file", "model.path", "model.chat_template"}
 # Hydra's grammar rejects or splits what people write for these, so they bypass it.
-_AS_TYPED = _PATHS | {
+_AS_TYPED = {
+    *("input.path", "output.path", "prompt.file"),
+    *("model.path", "model.mmproj", "model.chat_template"),
     *("prompt.text", "prompt.system", "job.prompt", "sampler.chain"),
-    *("input.image", "input.id", "model.revision"),
+    *("input.image", "input.id", "input.messages", "model.revision"),
 }
 _MAY_BE_LISTS = {"input.path", "sampler.chain"}
 _BASE = "config"
@@ -135,7 +136,7 @@ def _split(override: str) -> tuple[str, str]:
 
 def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterable[tuple[str, Any]]:
     for key, value in values.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and key.rpartition(".")[2] != "logit_bias":
             yield from _flattened(value, f"{prefix}{key}.")
         else:
             yield prefix + key.lstrip("+"), value
@@ -190,11 +191,14 @@ def _idle_parameters(
     preset = loader.repository.load_config("sampler/llama_cpp")
     assert preset is not None
     usual, chosen = cast(DictConfig, preset.config), config.sampler.model_dump(mode="json")
-    for stage, names in STAGE_PARAMETERS.items():
-        for name in names:
-            is_set = f"sampler.{name}" in given or chosen[name] != usual[name]
-            if is_set and stage not in config.sampler.chain:
-                yield (
-                    f"sampler.{name}={chosen[name]} has no effect: the stage '{stage}' is not in "
-                    f"sampler.chain ({';'.join(config.sampler.chain)})."
-                )
+    stages = {name: stage for stage, names in reversed(STAGE_PARAMETERS.items()) for name in names}
+    for name, stage in stages.items():
+        is_set = f"sampler.{name}" in given or chosen[name] != usual[name]
+        if is_set and name not in config.sampler.parameters_in_force():
+            reason = f"the stage '{stage}' is not in the chain"
+            if config.sampler.mirostat or stage in config.sampler.stages:
+                reason = "Mirostat leaves it out of the chain"
+            yield (
+                f"sampler.{name}={chosen[name]} has no effect: {reason} "
+                f"({';'.join(config.sampler.stages)})."
+            )

@@ -6,11 +6,9 @@ from array import array
 import numpy as np
 
 from mlx_batch.jobs.compose import Composed
-from mlx_batch.jobs.display import printable
+from mlx_batch.jobs.display import printable, showing_log
 from mlx_batch.jobs.execute import warn
 from mlx_batch.jobs.tasks import TASKS, job_input
-from mlx_batch.pipeline.config import STAGE_PARAMETERS
-from mlx_batch.pipeline.engine.pages import pages_for
 from mlx_batch.pipeline.errors import RowError
 from mlx_batch.pipeline.run.prepare import misfit, read_questions, tokenise
 from mlx_batch.pipeline.run.setup import Setup
@@ -37,7 +35,8 @@ def plan(composed: Composed) -> str:
     warn(composed)
     config = composed.config
     source = job_input(config)
-    setup = Setup(config, TASKS[config.job.name], source.schemas)
+    with showing_log():
+        setup = Setup(config, TASKS[config.job.name], source.schemas)
 
     rows, lengths, example = 0, array("i"), None
     misfits, unreadable = _Faults("Rows that will not fit"), _Faults("Rows that cannot be read")
@@ -73,11 +72,10 @@ def _settings(setup: Setup) -> list[str]:
         **({"model.revision": revision} if revision else {}),
         "input.image": setup.columns.image or "none",
         "input.id": setup.columns.id or "none",
-        "sampler.chain": ";".join(config.sampler.chain),
+        "sampler.chain": ";".join(config.sampler.stages),
         **{
             f"sampler.{name}": getattr(config.sampler, name)
-            for stage in config.sampler.chain
-            for name in STAGE_PARAMETERS[stage]
+            for name in config.sampler.parameters_in_force()
         },
         "sampler.seed": config.sampler.seed,
         "generation.max_tokens": config.generation.max_tokens,
@@ -89,11 +87,14 @@ def _settings(setup: Setup) -> list[str]:
 def _memory(setup: Setup, lengths: "array[int]") -> str:
     """The cache at its worst: the longest rows that fit all run at once, and share nothing."""
     needed = np.array(lengths, np.int64) + setup.config.generation.max_tokens
-    longest = np.sort(needed[needed <= setup.n_ctx])[-setup.limits.n_parallel :]
-    pages = min(sum(pages_for(int(tokens)) for tokens in longest), setup.limits.pages)
+    longest = np.sort(needed[needed <= setup.n_ctx])[-setup.limits.n_parallel :].tolist()
+    cache_bytes = sum(
+        min(sum(map(kind.most_pages, longest)), kind.pages) * kind.page_bytes
+        for kind in setup.limits.caches
+    )
     return (
-        f"Memory: about {setup.weight_bytes / 2**20:,.0f} MiB of weights and at most "
-        f"{pages * setup.page_bytes / 2**20:,.0f} MiB of cache, "
+        f"Memory: about {setup.memory.weight_bytes / 2**20:,.0f} MiB of weights and at most "
+        f"{cache_bytes / 2**20:,.0f} MiB of cache, "
         f"with {setup.device.free_bytes / 2**20:,.0f} MiB free"
     )
 

@@ -10,13 +10,15 @@ from mlx_batch.pipeline.run.setup import Task
 
 SAMPLE = Path(__file__).parent / "sample"
 TASKS = {
-    "caption": Task(needs_image=True, read_answer=str.strip),
-    "generate": Task(needs_image=False, read_answer=str),
+    "caption": Task(needs_image=True, takes_messages=False, read_answer=str.strip),
+    "generate": Task(needs_image=False, takes_messages=True, read_answer=str),
 }
 
 
 def job_input(config: Config) -> Source:
     prompt = config.prompt
     if not config.input.path and config.job.name == "generate" and not (prompt.text or prompt.file):
-        raise UsageError("job=generate needs input.path: Parquet with a 'prompt' column.")
+        raise UsageError(
+            "job=generate needs input.path: Parquet with a 'prompt' or 'messages' column."
+        )
     return open_input(config.input.path or [str(SAMPLE)])

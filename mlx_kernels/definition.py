@@ -1,6 +1,7 @@
 """The operations in MLX's built-in functions: their definition, on Metal, CUDA and the CPU."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from types import ModuleType
 
@@ -9,11 +10,22 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_batch.mlx_kernels.ops import PAGE_TOKENS, Activation, AttentionLayout, HostArray, Rounding
+from mlx_batch.mlx_kernels.quantised import Matrix, Quantised, in_pieces, pack_codes
+from mlx_batch.mlx_kernels.sizes import WIDENED_BITS, WIDENED_GROUP
+
+
+@dataclass(frozen=True, slots=True)
+class Affine:
+    """A matrix in MLX's quantised form."""
+
+    arrays: tuple[mx.array, ...]  # Packed codes, scales and biases.
+    bits: int
+    group: int
 
 
 @dataclass(frozen=True, slots=True)
 class Linear:
-    weight: mx.array  # [outputs, inputs]
+    weight: mx.array | Affine  # [outputs, inputs]
     bias: mx.array | None
     gated: bool
 
@@ -54,7 +66,9 @@ class MlxOps:
 
     xp: ModuleType = mx
 
-    def __init__(self, *, gpu: bool, dtype: str) -> None:
+    def __init__(self, *, gpu: bool, dtype: str, widen: bool = True) -> None:
+        """widen: keep a format that MLX cannot hold exactly in 8 bits, rather than in floats."""
+        self._widen = widen
         mx.set_default_device(mx.Device(mx.gpu if gpu else mx.cpu))
         self.dtype: mx.Dtype = getattr(mx, dtype)
 
@@ -75,25 +89,63 @@ class MlxOps:
     def start(self, *values: mx.array) -> None:
         mx.async_eval(*values)  # type: ignore[no-untyped-call]
 
-    def embedding_table(self, weight: HostArray) -> mx.array:
-        return self.activations(weight)
+    def _matrix(self, weight: Matrix) -> mx.array | Affine:
+        if not isinstance(weight, Quantised):
+            return self.activations(weight)
+        stored = weight.format
+        if stored.native:
+            words, *floats = weight.arrays
+            arrays = mx.array(words), *map(self.activations, floats)
+            return Affine(arrays, stored.bits, stored.group)
+        if not stored.bits and (not self._widen or weight.columns % WIDENED_GROUP):
+            return self.activations(weight.astype(np.float32))
+        pieces = [self._repacked(weight[rows]) for rows in in_pieces(*weight.shape)]
+        arrays = tuple(mx.concatenate(list(parts)) for parts in zip(*pieces, strict=True))
+        mx.eval(arrays)  # Frees the pieces.
+        if stored.bits:
+            return Affine(arrays, stored.bits, stored.group)
+        return Affine(arrays, WIDENED_BITS, WIDENED_GROUP)
 
-    def embed(self, table: mx.array, token_ids: HostArray) -> mx.array:
-        return table[mx.array(token_ids)]
+    def _repacked(self, rows: Quantised) -> tuple[mx.array, ...]:
+        if rows.format.bits:
+            codes, scales, biases = rows.codes()
+        else:
+            # Symmetric, so that the bias is a power of two times the scale and rounds with it.
+            groups = rows.astype(np.float32).reshape(len(rows), -1, WIDENED_GROUP)
+            middle = 1 << WIDENED_BITS - 1
+            peaks = np.maximum(np.abs(groups).max(axis=2), 1e-30)
+            scales = (peaks / (middle - 1.5)).astype(ml_dtypes.bfloat16).astype(np.float32)
+            codes = (np.rint(groups / scales[..., None]) + middle).astype(np.uint8)
+            biases = -middle * scales
+        words = pack_codes(codes, rows.format.bits or WIDENED_BITS)
+        return mx.array(words), *(mx.array(each, self.dtype) for each in (scales, biases))
+
+    def embedding_table(self, weight: Matrix) -> mx.array | Affine:
+        return self._matrix(weight)
+
+    def tied_weights(self, table: mx.array | Affine) -> Linear:
+        return Linear(table, None, gated=False)
+
+    def embed(self, table: mx.array | Affine, token_ids: HostArray) -> mx.array:
+        ids = mx.array(token_ids)
+        if not isinstance(table, Affine):
+            return table[ids]
+        words, scales, biases = (array[ids] for array in table.arrays)
+        return mx.dequantize(words, scales, biases, table.group, table.bits)
 
     def replace_rows(self, x: mx.array, rows: HostArray, values: mx.array) -> mx.array:
         return mx.put_along_axis(x, mx.array(rows)[:, None], values, axis=0)
 
     def linear_weights(
         self,
-        weight: HostArray,
+        weight: Matrix,
         bias: HostArray | None = None,
         *,
         gated: bool = False,
         rounding: Rounding = "fine",
     ) -> Linear:
         kept_bias = None if bias is None else self.activations(bias)
-        return Linear(self.activations(weight), kept_bias, gated)
+        return Linear(self._matrix(weight), kept_bias, gated)
 
     def linear(
         self,
@@ -102,8 +154,13 @@ class MlxOps:
         activation: Activation | None = None,
         residual: mx.array | None = None,
     ) -> mx.array:
-        matrix = weights.weight.T
-        y = x @ matrix if weights.bias is None else mx.addmm(weights.bias, x, matrix)
+        w, bias = weights.weight, weights.bias
+        if isinstance(w, Affine):
+            words, scales, biases = w.arrays
+            y = mx.quantized_matmul(x, words, scales, biases, group_size=w.group, bits=w.bits)
+            y = y if bias is None else y + bias
+        else:
+            y = x @ w.T if bias is None else mx.addmm(bias, x, w.T)
         if weights.gated:
             gate, up = mx.split(y, 2, axis=-1)
             y = _activate(gate, activation) * up
@@ -154,7 +211,14 @@ class MlxOps:
         return Plan(mx.array(layout.slots), int(layout.slots.max()) + 1, groups, token_order)
 
     def paged_attention(
-        self, q: mx.array, k: mx.array, v: mx.array, cache: Cache, plan: Plan, scale: float
+        self,
+        q: mx.array,
+        k: mx.array,
+        v: mx.array,
+        cache: Cache,
+        plan: Plan,
+        scale: float,
+        cap: float = 0,
     ) -> mx.array:
         cache.reserve(plan.slots_needed)
         cache.keys[plan.slots] = k
@@ -162,11 +226,18 @@ class MlxOps:
         outputs = []
         for group in plan.groups:
             keys, values = cache.keys[group.key_slots], cache.values[group.key_slots]
-            outputs.append(_attend(q[group.tokens], keys, values, scale, group.mask))
+            heads = q[group.tokens], keys, values
+            if cap:
+                outputs.append(_attend_capped(*heads, scale, group.mask, cap))
+            else:
+                outputs.append(_attend(*heads, scale, group.mask))
         return mx.concatenate(outputs)[plan.token_order]
 
     def full_attention(self, q: mx.array, k: mx.array, v: mx.array, scale: float) -> mx.array:
         return _attend(q[None], k[None], v[None], scale, None)
+
+    def row_blocks(self, rows: int, width: int) -> Iterable[slice]:
+        return [slice(rows)]
 
     def top_k(self, logits: mx.array, k: int) -> mx.array:
         if k == 1:
@@ -178,10 +249,7 @@ class MlxOps:
 
 
 def _activate(x: mx.array, activation: Activation | None) -> mx.array:
-    if activation is None:
-        return x
-    result: mx.array = _silu(x) if activation == "silu" else _gelu_tanh(x)
-    return result
+    return x if activation is None else _ACTIVATIONS[activation](x)
 
 
 def _silu(x: mx.array) -> mx.array:
@@ -192,6 +260,26 @@ def _gelu_tanh(x: mx.array) -> mx.array:
     wide = x.astype(mx.float32)  # Seven roundings in bfloat16 would cost more than the layer's.
     inner = (2 / np.pi) ** 0.5 * (wide + 0.044715 * wide * wide * wide)
     return (0.5 * wide * (1 + mx.tanh(inner))).astype(x.dtype)
+
+
+def _gelu(x: mx.array) -> mx.array:
+    wide = x.astype(mx.float32)
+    return (0.5 * wide * (1 + mx.erf(wide * 0.5**0.5))).astype(x.dtype)
+
+
+_ACTIVATIONS = {"silu": _silu, "gelu": _gelu, "gelu_tanh": _gelu_tanh}
+
+
+def _attend_capped(
+    q: mx.array, k: mx.array, v: mx.array, scale: float, mask: mx.array, cap: float
+) -> mx.array:
+    """As `_attend`. MLX's fused attention has no soft cap."""
+    segments, queries, _, size = q.shape
+    grouped = q.reshape(segments, queries, k.shape[2], -1, size).transpose(0, 2, 3, 1, 4)
+    scores = (grouped @ k.transpose(0, 2, 3, 1)[:, :, None]).astype(mx.float32)
+    scores = mx.where(mask[:, None], cap * mx.tanh(scores * (scale / cap)), -mx.inf)
+    mixed = mx.softmax(scores, axis=-1).astype(v.dtype) @ v.swapaxes(1, 2)[:, :, None]
+    return mixed.transpose(0, 3, 1, 2, 4).reshape(segments * queries, -1)
 
 
 def _attend(q: mx.array, k: mx.array, v: mx.array, scale: float, mask: mx.array | None) -> mx.array:

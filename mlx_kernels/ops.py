@@ -1,15 +1,16 @@
 """The interface between models and back ends."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Literal, Protocol, TypeAlias
 
-from numpy.typing import NDArray
+from mlx_batch.mlx_kernels.quantised import HostArray as HostArray
+from mlx_batch.mlx_kernels.quantised import Matrix
 
 Array: TypeAlias = Any  # An mlx.core.array or a numpy.ndarray, as the back end has it.
 Handle: TypeAlias = Any  # Made by one operation of a back end, and read only by its others.
-HostArray: TypeAlias = NDArray[Any]
-Activation: TypeAlias = Literal["silu", "gelu_tanh"]
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh"]
 Rounding: TypeAlias = Literal["none", "fine", "coarse"]
 
 PAGE_TOKENS = 64
@@ -47,8 +48,11 @@ class Ops(Protocol):
     def start(self, *values: Array) -> None:
         """Begin computing these values, so that a lazy back end's graph stays small."""
 
-    def embedding_table(self, weight: HostArray) -> Handle:
+    def embedding_table(self, weight: Matrix) -> Handle:
         """Keep a [vocabulary, width] table for `embed`."""
+
+    def tied_weights(self, table: Handle) -> Handle:
+        """An embedding table as weights for `linear`, in the same memory where that can be."""
 
     def embed(self, table: Handle, token_ids: HostArray) -> Array:
         """Look up [tokens] ids, giving [tokens, width]."""
@@ -58,7 +62,7 @@ class Ops(Protocol):
 
     def linear_weights(
         self,
-        weight: HostArray,
+        weight: Matrix,
         bias: HostArray | None = None,
         *,
         gated: bool = False,
@@ -95,15 +99,25 @@ class Ops(Protocol):
         """Prepare a layout once, for all the layers that use it."""
 
     def paged_attention(
-        self, q: Array, k: Array, v: Array, cache: Handle, plan: Handle, scale: float
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        cache: Handle,
+        plan: Handle,
+        scale: float,
+        cap: float = 0,
     ) -> Array:
         """Store k and v [tokens, kv_heads, size], then attend with q [tokens, heads, size].
 
-        Returns [tokens, heads * size].
+        Returns [tokens, heads * size]. With a cap, a scaled score s becomes cap * tanh(s / cap).
         """
 
     def full_attention(self, q: Array, k: Array, v: Array, scale: float) -> Array:
         """Attention with no mask or cache, [tokens, heads, size] to [tokens, heads * size]."""
+
+    def row_blocks(self, rows: int, width: int) -> Iterable[slice]:
+        """The pieces in which to take [rows, width] through a chain of `xp` functions."""
 
     def top_k(self, logits: Array, k: int) -> Array:
         """The columns of each row's k largest values, largest first; ties go to the lowest."""

@@ -13,35 +13,7 @@ from pydantic import (
 )
 
 from mlx_batch.pipeline.errors import UsageError, suggestion
-
-# Each sampler stage, in llama.cpp's order, with its parameters.
-STAGE_PARAMETERS = {
-    "penalties": ("repeat_last_n", "repeat_penalty", "frequency_penalty", "presence_penalty"),
-    "dry": (
-        "dry_multiplier",
-        "dry_base",
-        "dry_allowed_length",
-        "dry_penalty_last_n",
-        "dry_sequence_breakers",
-    ),
-    "top_n_sigma": ("top_n_sigma",),
-    "top_k": ("top_k",),
-    "tfs_z": ("tfs_z",),
-    "typ_p": ("typical_p",),
-    "top_p": ("top_p",),
-    "min_p": ("min_p",),
-    "xtc": ("xtc_probability", "xtc_threshold"),
-    "temperature": ("temperature",),
-}
-_STAGE_ALIASES = {
-    "topk": "top_k",
-    "tfs": "tfs_z",
-    "typ": "typ_p",
-    "typical": "typ_p",
-    "typical_p": "typ_p",
-    "nucleus": "top_p",
-    "temp": "temperature",
-}
+from mlx_batch.pipeline.stages import STAGE_PARAMETERS, bias_pairs, stage_names
 
 
 def _as_list(value: Any) -> Any:
@@ -50,19 +22,11 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else (value,)
 
 
-def _stage_names(chain: tuple[str, ...]) -> tuple[str, ...]:
-    names = [name.strip().replace("-", "_") for part in chain for name in part.split(";")]
-    stages = tuple(_STAGE_ALIASES.get(name, name) for name in names if name)
-    for stage in stages:
-        if stage not in STAGE_PARAMETERS:
-            raise ValueError(f"there is no stage '{stage}'. {suggestion(stage, STAGE_PARAMETERS)}")
-    return stages
-
-
 Integer = Annotated[int, Field(strict=True)]  # Strict, or `true` would pass as 1.
 Count = Annotated[Integer, Field(ge=0)]
 Positive = Annotated[Integer, Field(gt=0)]
-Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
+Number = Annotated[float, Field(strict=True, allow_inf_nan=False, ge=-1e9, le=1e9)]
+Bias = Number | Literal[False]  # False bans the token.
 Fraction = Annotated[Number, Field(ge=0, le=1)]
 Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(_as_list)]
@@ -79,6 +43,7 @@ class JobConfig(Section):
 
 class ModelConfig(Section):
     path: Text
+    mmproj: Text | None
     revision: Text | None
     precision: Literal["auto", "float32"]
     chat_template: Text | None
@@ -88,6 +53,7 @@ class InputConfig(Section):
     path: Texts
     image: Text | None
     id: Text | None
+    messages: Text | None
     limit: Count | None
 
 
@@ -95,17 +61,21 @@ class PromptConfig(Section):
     text: str | None
     file: Text | None
     system: str | None
+    thinking: bool | None
 
 
 class ImageConfig(Section):
     longest_edge: Positive | None
+    min_tokens: Positive | None
+    max_tokens: Positive | None
 
 
 class EngineConfig(Section):
-    n_ctx: Count
+    n_ctx: Annotated[Count, Field(le=1 << 30)]
     n_batch: Positive
     n_ubatch: Positive
     n_parallel: Positive | None
+    swa: Literal["window", "full"]
     device: Literal["auto", "gpu", "cpu"]
     kernels: Literal["auto", "mlx"]
     threads: Annotated[Positive, Field(le=1024)] | None
@@ -113,9 +83,10 @@ class EngineConfig(Section):
 
 
 class SamplerConfig(Section):
-    chain: Annotated[Texts, AfterValidator(_stage_names)]
+    chain: Annotated[Texts, AfterValidator(stage_names)]
     seed: Integer
     min_keep: Count
+    logit_bias: Annotated[tuple[tuple[Count | Text, Bias], ...], BeforeValidator(bias_pairs)]
     repeat_last_n: Annotated[Integer, Field(ge=-1)]
     repeat_penalty: Annotated[Number, Field(gt=0)]
     frequency_penalty: Number
@@ -134,6 +105,26 @@ class SamplerConfig(Section):
     xtc_probability: Fraction
     xtc_threshold: Fraction
     temperature: Annotated[Number, Field(ge=0)]
+    dynatemp_range: Annotated[Number, Field(ge=0)]
+    dynatemp_exponent: Annotated[Number, Field(ge=0)]
+    mirostat: Annotated[Count, Field(le=2)]
+    mirostat_tau: Annotated[Number, Field(ge=0)]
+    mirostat_eta: Annotated[Number, Field(ge=0)]
+
+    @property
+    def stages(self) -> tuple[str, ...]:
+        """Those in force. As in llama.cpp, biases go first, and Mirostat replaces the chain."""
+        stages = self.chain
+        if self.mirostat:
+            if not any(stage.startswith("mirostat") for stage in stages):
+                stages = "temperature", "mirostat"
+            version = "mirostat" if self.mirostat == 1 else "mirostat_v2"
+            stages = tuple(version if s.startswith("mirostat") else s for s in stages)
+        return ("logit_bias", *stages) if self.logit_bias and "logit_bias" not in stages else stages
+
+    def parameters_in_force(self) -> list[str]:
+        names = dict.fromkeys(name for stage in self.stages for name in STAGE_PARAMETERS[stage])
+        return [n for n in names if not (n.startswith("dynatemp") and "mirostat_tau" in names)]
 
 
 class GenerationConfig(Section):
@@ -193,4 +184,7 @@ def check_config(values: Mapping[str, Any]) -> Config:
         raise UsageError(f"Bad value {fault['input']!r} for {key}: {reason}{stop}") from None
     if config.prompt.text is not None and config.prompt.file is not None:
         raise UsageError("prompt.text and prompt.file are both set. Set one of them to null.")
+    least, most = config.image.min_tokens, config.image.max_tokens
+    if least and most and least > most:
+        raise UsageError(f"image.min_tokens={least} is more than image.max_tokens={most}.")
     return config

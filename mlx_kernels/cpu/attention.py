@@ -47,12 +47,14 @@ def attend(
     cache: Cache,
     layout: AttentionLayout,
     scale: float,
+    cap: float,
     threads: int,
 ) -> HostArray:
     _store(threads, k, v, layout.slots, *cache)
     out = np.empty(q.shape, np.float32)
     keys_seen = layout.page_tables, layout.key_starts, layout.key_stops
-    _attend(threads, q, *cache, layout.segment_bounds, *keys_seen, scale / math.log(2), out)
+    in_base_2 = scale / math.log(2), cap / math.log(2)
+    _attend(threads, q, *cache, layout.segment_bounds, *keys_seen, *in_base_2, out)
     return out.reshape(len(q), -1)
 
 
@@ -67,6 +69,15 @@ def _store(
             for i in range(size):
                 keys[page, head, i, offset] = k[token, head, i]
                 values[page, head, offset, i] = v[token, head, i]
+
+
+@helper
+def _soft_cap(scores: Any, count: int, cap: float) -> None:
+    """cap * tanh(score / cap)."""
+    slope = 2 / (cap * math.log(2))
+    for i in range(0, count, WIDTH):
+        decay = simd.exp2(0 - simd.maximum(load(scores, i) * slope, -100))
+        store(scores, i, (1 - decay) / (1 + decay) * cap)
 
 
 @helper
@@ -99,7 +110,7 @@ def _product(a: Rows, b: Rows, out: Rows, shape: tuple[int, int, int], accumulat
 
 @kernel(
     "f4[:, :, :], f4[:, :, :, ::1], f4[:, :, :, ::1], i4[::1], i4[:, ::1], i4[::1], i4[::1],"
-    " f8, f4[:, :, ::1]"
+    " f8, f8, f4[:, :, ::1]"
 )
 def _attend(
     team: Team,
@@ -111,6 +122,7 @@ def _attend(
     key_starts: HostArray,
     key_stops: HostArray,
     scale: float,
+    cap: float,
     out: HostArray,
 ) -> None:
     _, heads, size = q.shape
@@ -143,6 +155,8 @@ def _attend(
         for row in range(rows):
             token = first + row // group
             seen = key_starts[token] - origin, key_stops[token] - origin
+            if cap:
+                _soft_cap(at(scores, row * stride), count, cap)
             sums[row] = _softmax(at(scores, row * stride), count, *seen)
         for key in range(origin, stop, PAGE_TOKENS):
             page = tables[segment, key // PAGE_TOKENS] * kv_heads + head

@@ -1,13 +1,15 @@
 """The operations on NumPy arrays, by the tuned kernels. Importing this compiles or loads them."""
 
+from collections.abc import Iterable
 from types import ModuleType
 
 import numba
 import numpy as np
 
-from mlx_batch.mlx_kernels.cpu import attention, linear, rowwise
+from mlx_batch.mlx_kernels.cpu import attention, linear, rowwise, weights
 from mlx_batch.mlx_kernels.cpu.jit import ceil_div
 from mlx_batch.mlx_kernels.ops import PAGE_TOKENS, Activation, AttentionLayout, HostArray, Rounding
+from mlx_batch.mlx_kernels.quantised import Matrix, in_pieces
 
 _NO_BIAS = np.empty(0, np.float32)
 _SMALL_K = 512
@@ -35,10 +37,13 @@ class CpuOps:
     def start(self, *values: HostArray) -> None:
         """Nothing is lazy here."""
 
-    def embedding_table(self, weight: HostArray) -> HostArray:
+    def embedding_table(self, weight: Matrix) -> Matrix:
         return weight
 
-    def embed(self, table: HostArray, token_ids: HostArray) -> HostArray:
+    def tied_weights(self, table: Matrix) -> weights.Weights:
+        return self.linear_weights(table)
+
+    def embed(self, table: Matrix, token_ids: HostArray) -> HostArray:
         return table[token_ids].astype(np.float32)
 
     def replace_rows(self, x: HostArray, rows: HostArray, values: HostArray) -> HostArray:
@@ -48,19 +53,19 @@ class CpuOps:
 
     def linear_weights(
         self,
-        weight: HostArray,
+        weight: Matrix,
         bias: HostArray | None = None,
         *,
         gated: bool = False,
         rounding: Rounding = "fine",
-    ) -> linear.Weights:
+    ) -> weights.Weights:
         rounding = rounding if self.int8 else "none"
-        return linear.pack(weight, bias, rounding, self.threads, gated=gated)
+        return weights.pack(weight, bias, rounding, self.threads, gated=gated)
 
     def linear(
         self,
         x: HostArray,
-        weights: linear.Weights,
+        weights: weights.Weights,
         activation: Activation | None = None,
         residual: HostArray | None = None,
     ) -> HostArray:
@@ -93,8 +98,9 @@ class CpuOps:
         cache: attention.Cache,
         plan: AttentionLayout,
         scale: float,
+        cap: float = 0,
     ) -> HostArray:
-        return attention.attend(q, k, v, cache, plan, scale, self.threads)
+        return attention.attend(q, k, v, cache, plan, scale, cap, self.threads)
 
     def full_attention(self, q: HostArray, k: HostArray, v: HostArray, scale: float) -> HostArray:
         tokens, heads, size = k.shape
@@ -109,11 +115,20 @@ class CpuOps:
             key_starts=np.zeros(tokens, np.int32),
             key_stops=np.full(tokens, tokens, np.int32),
         )
-        return attention.attend(q, k, v, cache, layout, scale, self.threads)
+        return attention.attend(q, k, v, cache, layout, scale, 0, self.threads)
+
+    def row_blocks(self, rows: int, width: int) -> Iterable[slice]:
+        return in_pieces(rows, width)
 
     def top_k(self, logits: HostArray, k: int) -> HostArray:
         if k > _SMALL_K:
-            return np.argsort(-logits, axis=-1, kind="stable")[:, :k].astype(np.int32)
+            # NumPy sorts values with vector instructions, so the column rides in the low bits.
+            keys = np.empty(logits.shape, np.int64)
+            rowwise.sort_keys(self.threads, (0 - logits).view(np.int32), keys)
+            if 2 * k < logits.shape[1]:
+                keys = np.partition(keys, k, axis=1)[:, :k]
+            keys.sort(axis=1)
+            return keys[:, :k].astype(np.int32)
         out = np.empty((len(logits), min(k, logits.shape[1])), np.int32)
         rowwise.top_k(self.threads, np.ascontiguousarray(logits), out)
         return out

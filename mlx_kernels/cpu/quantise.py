@@ -6,6 +6,9 @@ bits. Each group of values within a row then gets its own scale.
 
 The dot products take unsigned weights, so 128 is added to those. `offsets` holds -128 times each
 group's sum of activations: sums start from it, which takes that bias out again.
+
+Weights that keep their file's codes cannot be rotated, so neither are their activations. The middle
+code then takes the place of 128.
 """
 
 import math
@@ -40,6 +43,7 @@ class Panels(NamedTuple):
     values: HostArray  # int8 [panels, depth / 16, height, 16]
     scales: HostArray  # float32 [panels, groups, height]
     offsets: HostArray  # int32 [panels, groups, height]
+    sums: HostArray  # float32 [rows, groups], before rounding. Set only for a product with codes.
 
 
 def group_size(depth: int, *, coarse: bool) -> int:
@@ -49,15 +53,20 @@ def group_size(depth: int, *, coarse: bool) -> int:
     )
 
 
-def quantise(x: HostArray, height: int, group: int, threads: int, *, weights: bool) -> Panels:
-    """Round float32 [rows, depth], padding the depth with zeros to whole blocks."""
-    panels, depth = ceil_div(len(x), height), ceil_div(x.shape[1], BLOCK) * BLOCK
+def quantise(
+    x: HostArray, height: int, group: int, bits: int, threads: int, *, weights: bool
+) -> Panels:
+    """Round float32 [rows, depth] for a product whose weights have `bits` bits."""
+    panels, depth = ceil_div(len(x), height), x.shape[1]
+    if bits == 8:
+        depth = ceil_div(depth, BLOCK) * BLOCK
     result = Panels(
         np.empty((panels, depth // WIDTH, height, WIDTH), np.int8),
         np.empty((panels, depth // group, height), np.float32),
         np.empty((panels, depth // group, height), np.int32),
+        np.empty((len(x), depth // group), np.float32),
     )
-    _quantise(threads, x, *result, weights)
+    _quantise(threads, x, *result, bits, weights)
     return result
 
 
@@ -95,7 +104,17 @@ def _scale(x: Any, group: int, weights: bool) -> Any:
 
 
 @helper
-def _round(x: Any, group: int, scale: Any, out: Any, chunk_stride: int) -> int:
+def _scale_and_sum(x: Any, group: int) -> tuple[Any, Any]:
+    """Against codes, nothing can overflow. A value that is not finite shows in the sum."""
+    peak, sums = simd.splat(0.0), simd.splat(0.0)
+    for i in range(0, group, WIDTH):
+        peak, sums = simd.maximum(peak, simd.absolute(load(x, i))), sums + load(x, i)
+    scale = max(lane(simd.largest(peak), 0) * np.float32(1 / 127), np.float32(1e-30))
+    return scale, lane(simd.total(sums), 0)
+
+
+@helper
+def _round(x: Any, group: int, scale: Any, middle: int, out: Any, chunk_stride: int) -> int:
     """Write a group's bytes, and return its offset."""
     inverse, sums = np.float32(1) / scale, simd.splat(0.0)
     for chunk in range(group // WIDTH):
@@ -103,17 +122,19 @@ def _round(x: Any, group: int, scale: Any, out: Any, chunk_stride: int) -> int:
         simd.store_bytes(out, chunk * chunk_stride, rounded)
         sums = sums + (rounded - ROUNDER)
     halves = simd.half_totals(sums)
-    low, high = -128 * int(lane(halves, 0)), -128 * int(lane(halves, 2))
+    low, high = -middle * int(lane(halves, 0)), -middle * int(lane(halves, 2))
     return (low & 0xFFFF) | (high << 16) if _NARROW_SUMS else low + high
 
 
-@kernel("f4[:, ::1], i1[:, :, :, ::1], f4[:, :, ::1], i4[:, :, ::1], b1")
+@kernel("f4[:, ::1], i1[:, :, :, ::1], f4[:, :, ::1], i4[:, :, ::1], f4[:, ::1], i8, b1")
 def _quantise(
     team: Team,
     x: HostArray,
     values: HostArray,
     scales: HostArray,
     offsets: HostArray,
+    sums: HostArray,
+    bits: int,
     weights: bool,
 ) -> None:
     panels, groups, height = scales.shape
@@ -124,13 +145,21 @@ def _quantise(
     panel = take_task(team)
     while panel < panels:
         for r in range(min(height, rows - panel * height)):
-            _rotate(at(x, (panel * height + r) * depth), depth, at(rotated, 0))
-            # Two loops, because short dependency chains overlap better than one long one.
-            for g in range(groups):
-                scales[panel, g, r] = _scale(at(rotated, g * group), group, weights)
+            row = panel * height + r
+            source = at(x, row * depth)
+            # Scales first, because short dependency chains overlap better than one long one.
+            if bits == 8:
+                _rotate(source, depth, at(rotated, 0))
+                source = at(rotated, 0)
+                for g in range(groups):
+                    scales[panel, g, r] = _scale(at(source, g * group), group, weights)
+            else:
+                for g in range(groups):
+                    scales[panel, g, r], sums[row, g] = _scale_and_sum(at(source, g * group), group)
             for g in range(groups):
                 out = at(values, (panel * padded + g * group) * height + r * WIDTH)
+                scale, middle = scales[panel, g, r], 1 << bits - 1
                 offsets[panel, g, r] = _round(
-                    at(rotated, g * group), group, scales[panel, g, r], out, height * WIDTH
+                    at(source, g * group), group, scale, middle, out, height * WIDTH
                 )
         panel = take_task(team)

@@ -87,3 +87,12 @@ def top_k(team: Team, x: HostArray, out: HostArray) -> None:
     k = out.shape[1]
     for index in share(team, rows):
         _select(at(x, index * width), width, at(out, index * k), k)
+
+
+@kernel("i4[:, :], i8[:, ::1]")
+def sort_keys(team: Team, bits: HostArray, out: HostArray) -> None:
+    """Integers in the order of the floats that have these bits, and then of the column."""
+    for row in share(team, len(bits)):
+        for i in range(bits.shape[1]):
+            value = np.int64(bits[row, i])
+            out[row, i] = (value ^ (value >> 31 & 0x7FFFFFFF)) << 32 | i

@@ -98,6 +98,16 @@ def at(_: Any, base: Any, index: Any) -> Any:
 
 
 @intrinsic
+def as_words(_: Any, pointer: Any) -> Any:
+    """The same address, as a pointer to uint64."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        return builder.bitcast(args[0], ir.IntType(64).as_pointer())
+
+    return types.CPointer(types.uint64)(pointer), emit
+
+
+@intrinsic
 def load(_: Any, pointer: Any, index: Any) -> Any:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         return builder.load(pointer_to(builder, args[0], args[1], FLOATS), align=4)

@@ -1,17 +1,23 @@
-"""A checkpoint's chat template, run in a sandbox, and the tokens that end its turns."""
+"""A checkpoint's chat template, which turns messages into the prompt."""
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import date
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from mlx_batch.pipeline.checkpoint.files import Checkpoint
 from mlx_batch.pipeline.checkpoint.tokenizer import Tokenizer
-from mlx_batch.pipeline.errors import RowError, UsageError
-from mlx_batch.pipeline.templates import compile_template, read_template
+from mlx_batch.pipeline.errors import RowError
+from mlx_batch.pipeline.templates import compile_template
+
+# An answer must not depend on the day. Llama 3's templates use this one.
+_TODAY = date(2024, 7, 26)
+_GENERATION_TAG = re.compile(r"(?<=\{%)([-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
+_PROBE = "A probe"
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,80 +27,69 @@ class Message:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, tokenizer: Tokenizer, *, takes_parts: bool) -> None:
-        """takes_parts: content is a list of parts, as vision models' templates want it."""
-        self.source, self._tokenizer, self._takes_parts = source, tokenizer, takes_parts
-        # The settings that transformers renders with. There is no `strftime_now`: an answer must
-        # not depend on the day, and templates that print a date fall back to a fixed one.
+    """Templates differ in the messages that they take, and drop others in silence. So it asks."""
+
+    def __init__(
+        self, source: str, tokenizer: Tokenizer, image: str | None, thinking: bool | None
+    ) -> None:
+        """image: what a vision model's template prints for an image."""
+        self.source, self._tokenizer, self._image = source, tokenizer, image
+        # The settings that transformers renders with.
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
-        sandbox.globals["raise_exception"] = _raise
+        sandbox.globals.update(raise_exception=_raise, strftime_now=_TODAY.strftime)
+        sandbox.globals.update(tokenizer.named)
+        if thinking is not None:
+            sandbox.globals["enable_thinking"] = thinking
         sandbox.filters["tojson"] = lambda value, **how: json.dumps(
             value, **{"ensure_ascii": False, **how}
         )
-        self._template = compile_template(sandbox, source, "The model's chat template")
+        # {% generation %} marks answers for training, and prints them as they are.
+        plain = _GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true"), source)
+        self._template = compile_template(sandbox, plain, "The model's chat template")
+
+        self._takes_parts, self._takes_system = image is not None, True
+        if not self._prints(Message("user", (None, _PROBE) if image else (_PROBE,))):
+            self._takes_parts = not self._takes_parts
+        self._takes_system = self._prints(Message("system", (_PROBE,)), Message("user", ("Hi",)))
+
+    def _prints(self, *messages: Message) -> bool:
+        try:
+            text = self.render(messages)
+        except RowError:
+            return False
+        return _PROBE in text and repr(_PROBE) not in text
 
     def render(self, messages: Sequence[Message], *, open_turn: bool = True) -> str:
         """The prompt, with the messages' own text escaped for the tokenizer."""
+        if not self._takes_system and len(messages) > 1 and messages[0].role == "system":
+            system, first, *rest = messages  # As Gemma 3's template does, and llama.cpp for others.
+            messages = [Message(first.role, (*system.parts, "\n\n", *first.parts)), *rest]
         chat = [{"role": each.role, "content": self._content(each)} for each in messages]
         try:
-            return self._template.render(
-                messages=chat, add_generation_prompt=open_turn, **self._tokenizer.named
-            )
+            return self._template.render(messages=chat, add_generation_prompt=open_turn)
         except Exception as error:  # A template can raise whatever its expressions do.
             raise RowError(f"The model's chat template refused the prompt: {error}") from None
 
-    def _content(self, message: Message) -> str | list[dict[str, str]]:
-        escape = self._tokenizer.escape
+    def _content(self, message: Message) -> Any:
+        # Texts that touch are joined, or each could hold half of a control token's spelling.
+        texts = [""]
+        for part in message.parts:
+            texts[-1:] = [texts[-1], ""] if part is None else [texts[-1] + part]
+        texts = list(map(self._tokenizer.escape, texts))
         if not self._takes_parts:
-            return escape("".join(part or "" for part in message.parts))
-        return [
-            {"type": "image"} if part is None else {"type": "text", "text": escape(part)}
-            for part in message.parts
-        ]
+            return (self._image or "").join(texts)
+        parts = [p for text in texts for p in ({"type": "image"}, {"type": "text", "text": text})]
+        return [part for part in parts[1:] if part.get("text") != ""] or parts[1:]
 
     def end_of_turn(self) -> int | None:
         """The control token with which the template closes an answer."""
-        answer = "An answer"
-        turns = [Message("user", ("A question",)), Message("assistant", (answer,))]
-        _, found, closing = self.render(turns, open_turn=False).rpartition(answer)
+        turns = [Message("user", ("A question",)), Message("assistant", (_PROBE,))]
+        _, found, closing = self.render(turns, open_turn=False).rpartition(_PROBE)
         ids = self._tokenizer.encode(closing) if found else []
         return next((index for index in ids if index in self._tokenizer.control_ids), None)
 
 
 def _raise(message: str) -> NoReturn:
     raise TemplateError(message)
-
-
-def template_source(checkpoint: Checkpoint, override: str | None) -> str:
-    if override:
-        return read_template(override, "model.chat_template")
-    source = checkpoint.text("chat_template.jinja")
-    for file in "chat_template.json", "processor_config.json", "tokenizer_config.json":
-        source = source or checkpoint.json(file).get("chat_template")
-    if isinstance(source, list):
-        source = {each["name"]: each["template"] for each in source}.get("default")
-    if not source:
-        raise UsageError(
-            f"{checkpoint.name} has no chat template. Use an instruction-tuned model, or set "
-            "model.chat_template to a Jinja file."
-        )
-    return source
-
-
-def stop_ids(checkpoint: Checkpoint, tokenizer: Tokenizer, chat: ChatTemplate) -> frozenset[int]:
-    """The tokens that end an answer. The declared ones often leave out the end of a turn."""
-    config = checkpoint.json("config.json")
-    declared = (
-        _eos_ids(checkpoint.json("generation_config.json"))
-        or _eos_ids(config)
-        or _eos_ids(config.get("text_config") or {})
-    )
-    others = [tokenizer.token_id(tokenizer.named.get("eos_token", "")), chat.end_of_turn()]
-    return frozenset(declared + [index for index in others if index is not None])
-
-
-def _eos_ids(settings: Mapping[str, Any]) -> list[int]:
-    ids = settings.get("eos_token_id")
-    return [ids] if isinstance(ids, int) else list(ids or [])

@@ -1,28 +1,41 @@
-"""Reads tensors from safetensors files, one at a time, and checks their shapes."""
+"""A model's tensors, read one at a time and checked against the shapes that its settings give.
+
+Models ask by transformers' names, under `text.`, `vision.` and `projector.`. Each file format maps
+those to its own.
+"""
 
 import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-import ml_dtypes  # noqa: F401 (Teaches NumPy bfloat16.)
-from safetensors import SafetensorError, safe_open
+import numpy as np
 
-from mlx_batch.mlx_kernels.ops import HostArray
+from mlx_batch.mlx_kernels.quantised import Format, HostArray, Matrix, Quantised
 from mlx_batch.pipeline.errors import UsageError
 
-_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    path: Path
+    shape: tuple[int, ...]
+    format: Format | None  # None for floats.
+    read: Callable[[], Matrix]
+
+    def floats(self) -> HostArray:
+        """In the stored type, if that is a float."""
+        values = self.read()
+        floats = values.astype(np.float32) if isinstance(values, Quantised) else values
+        return floats.reshape(self.shape)
 
 
 class Weights:
-    def __init__(self, paths: list[Path]) -> None:
-        self._folder, self._prefix = paths[0].parent, ""
-        self._paths: dict[str, Path] = {}
-        for path in paths:
-            try:
-                with safe_open(path, "numpy") as file:
-                    self._paths.update(dict.fromkeys(file.keys(), path))
-            except (SafetensorError, OSError) as error:
-                raise UsageError(f"{path} is damaged or cut off: {error}.") from None
+    def __init__(
+        self, tensors: Mapping[str, Stored], stored_name: Callable[[str], str], where: str
+    ) -> None:
+        self._tensors, self._stored_name, self._where = tensors, stored_name, where
+        self._prefix = ""
 
     def under(self, prefix: str) -> Self:
         """The same weights, with `prefix` and a dot in front of every name."""
@@ -30,21 +43,38 @@ class Weights:
         view._prefix = f"{self._prefix}{prefix}."
         return view
 
+    def paths(self) -> list[Path]:
+        return list(dict.fromkeys(stored.path for stored in self._tensors.values()))
+
+    def everything(self) -> Mapping[str, Stored]:
+        """By their stored names."""
+        return self._tensors
+
     def __contains__(self, name: str) -> bool:
-        return self._prefix + name in self._paths
+        return self._stored_name(self._prefix + name) in self._tensors
+
+    def find(self, name: str, *shapes: tuple[int, ...]) -> Stored:
+        """A tensor that has one of these shapes."""
+        name = self._stored_name(self._prefix + name)
+        if name not in self._tensors:
+            raise UsageError(f"There is no tensor {name} in {self._where}.")
+        stored = self._tensors[name]
+        if stored.shape not in shapes:
+            raise UsageError(
+                f"{name} in {stored.path} has the shape {list(stored.shape)}, but the model's "
+                f"settings call for {list(shapes[0])}."
+            )
+        return stored
 
     def get(self, name: str, *shape: int) -> HostArray:
-        """A tensor in its stored type."""
-        name = self._prefix + name
-        if name not in self._paths:
-            raise UsageError(f"The weights in {self._folder} have no tensor {name}.")
-        # Opened for each tensor: pages of a mapping that stays open count as our memory.
-        with safe_open(self._paths[name], "numpy") as file:
-            stored = file.get_slice(name)
-            if tuple(stored.get_shape()) != shape or stored.get_dtype() not in _FLOAT_TYPES:
-                raise UsageError(
-                    f"{name} in {self._paths[name]} is {stored.get_dtype()} {stored.get_shape()}, "
-                    f"but config.json calls for floats {list(shape)}."
-                )
-            tensor: HostArray = file.get_tensor(name)
-        return tensor
+        return self.find(name, shape).floats()
+
+    def matrix(self, name: str, rows: int, columns: int) -> Matrix:
+        """Still quantised, if it is stored so."""
+        return self.find(name, (rows, columns)).read()
+
+    def kernel(self, name: str, outputs: int, *extent: int) -> HostArray:
+        """A convolution over RGB as [outputs, *extent, 3]. MLX stores it so, and others do not."""
+        first = outputs, 3, *extent
+        stored = self.find(name, first, (outputs, *extent, 3))
+        return np.moveaxis(stored.floats(), 1, -1) if stored.shape == first else stored.floats()

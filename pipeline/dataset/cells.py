@@ -41,6 +41,12 @@ def holds_images(kind: pa.DataType) -> bool:
     return _is_text(item) or _is_bytes(item) or pa.types.is_null(item)
 
 
+def may_hold_parts(kind: pa.DataType) -> bool:
+    """Whether a column of chat messages can have content other than plain text."""
+    message, _ = _item_type(kind)
+    return not pa.types.is_struct(message) or any(pa.types.is_nested(f.type) for f in message)
+
+
 def path_field(name: str, kind: pa.DataType) -> pa.Field | None:
     """The results column that keeps an image column's paths, if it can have any."""
     item, listed = _item_type(kind)

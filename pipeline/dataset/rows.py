@@ -43,6 +43,7 @@ class Row:
     origin: Origin
     values: dict[str, Any]  # The columns that the prompt uses.
     image_cell: Any
+    messages_cell: Any
     folder: Path
     fault: str | None  # Why a cell could not be read, if one could not.
 
@@ -51,15 +52,23 @@ class Columns:
     """The roles of an input's columns, checked against every file's schema."""
 
     def __init__(
-        self, schemas: Mapping[str, pa.Schema], config: InputConfig, variables: Collection[str]
+        self,
+        schemas: Mapping[str, pa.Schema],
+        config: InputConfig,
+        variables: Collection[str],
+        messages: str | None,
     ) -> None:
-        names = list(dict.fromkeys(name for schema in schemas.values() for name in schema.names))
+        names = column_names(schemas)
+        self.messages = messages
         self.names = names
         self.image = _chosen(config.image, ("image", "images"), names)
         self.id = _chosen(config.id, ("id",), names)
         self.variables = sorted(variables)
         for file, schema in schemas.items():
             self.check(file, schema)
+        # Messages whose content is a list of parts, or that are JSON text, may hold images too.
+        kinds = [schema.field(messages).type for schema in schemas.values() if messages]
+        self.may_have_images = bool(self.image) or any(map(cells.may_hold_parts, kinds))
 
         fields = [[self._carried_field(field) for field in schema] for schema in schemas.values()]
         try:
@@ -73,7 +82,11 @@ class Columns:
     def check(self, file: str, schema: pa.Schema) -> None:
         if repeated := [name for name in schema.names if schema.names.count(name) > 1]:
             raise UsageError(f"{file} has more than one column called '{repeated[0]}'.")
-        needed = [("input.image", self.image), ("input.id", self.id)]
+        needed = [
+            ("input.image", self.image),
+            ("input.id", self.id),
+            ("input.messages", self.messages),
+        ]
         for user, name in needed + [("The prompt", name) for name in self.variables]:
             if name is not None and name not in schema.names:
                 raise UsageError(
@@ -87,6 +100,8 @@ class Columns:
             )
 
     def _carried_field(self, field: pa.Field) -> pa.Field | None:
+        if field.name == self.messages and "binary" in str(field.type):
+            return None  # Image bytes.
         if field.name != self.image:
             return field.with_nullable(True)  # Another file may lack the column.
         return cells.path_field(field.name, field.type)
@@ -99,11 +114,14 @@ class Columns:
             values = {name: _python_values(batch, name, faults) for name in self.variables}
             ids = _python_values(batch, self.id, faults)
             images = _python_values(batch, self.image, faults)
+            messages = _python_values(batch, self.messages, faults)
             carried = self._carried_table(batch, images)
             for offset in range(len(batch)):
                 origin = Origin(row, _as_id(ids[offset] if self.id else row), carried, offset)
                 own = {name: column[offset] for name, column in values.items()}
-                yield Row(origin, own, images[offset], piece.folder, faults.get(offset))
+                yield Row(
+                    origin, own, images[offset], messages[offset], piece.folder, faults.get(offset)
+                )
                 row += 1
 
     def _carried_table(self, batch: pa.RecordBatch, images: list[Any]) -> pa.Table:
@@ -117,6 +135,10 @@ class Columns:
         absent = pa.nulls(len(batch))
         arrays = [columns.get(field.name, absent).cast(field.type) for field in self.carried]
         return pa.Table.from_arrays(arrays, schema=self.carried)
+
+
+def column_names(schemas: Mapping[str, pa.Schema]) -> list[str]:
+    return list(dict.fromkeys(name for schema in schemas.values() for name in schema.names))
 
 
 def _chosen(name: str | None, usual: tuple[str, ...], names: list[str]) -> str | None:

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Hashable
 
-from mlx_batch.mlx_kernels.ops import Array
+from mlx_batch.mlx_kernels.ops import Array, Ops
 from mlx_batch.pipeline.engine.request import ImageInput, RowKey
 from mlx_batch.pipeline.models.architecture import Encoder
 
@@ -11,17 +11,18 @@ _MOST_IMAGES, _MOST_BYTES = 64, 256 << 20
 
 
 class Encodings:
-    def __init__(self, encoder: Encoder, *, share: bool) -> None:
+    def __init__(self, ops: Ops, encoder: Encoder, *, share: bool) -> None:
         self.encoded = 0
-        self._encoder, self._share = encoder, share
+        self._ops, self._encoder, self._share = ops, encoder, share
         self._kept: OrderedDict[Hashable, Array] = OrderedDict()
 
     def get(self, row: RowKey, image: ImageInput) -> Array:
-        """[the image's tokens, width]. The latest always stays, for a prompt's next piece."""
+        """The encoder's result. The latest always stays, for a prompt's next piece."""
         key = image.key if self._share else (row, int(image.indices[0]))
         if key not in self._kept:
             self._make_room()
             self._kept[key] = self._encoder(image.pixels)
+            self._ops.start(self._kept[key])  # Or a pass would hold every image's activations.
             self.encoded += 1
         self._kept.move_to_end(key)
         return self._kept[key]

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,15 @@ from mlx_batch.pipeline.models.decoder import Decoder
 from mlx_batch.pipeline.sampler.chain import Draw, Sampler
 
 
+class _Sampled(NamedTuple):
+    """Rows with one sampler, and an array on the device for each thing that they will learn."""
+
+    rows: list[Running]
+    tokens: Array
+    logprobs: Array
+    states: Array | None
+
+
 class Engine:
     """`add` requests while `scheduler.wants_more`, and `step` while `scheduler.busy`."""
 
@@ -25,10 +35,10 @@ class Engine:
     ) -> None:
         self.scheduler = Scheduler(limits)
         self._decoder, self._stopper, self._ops = decoder, stopper, decoder.ops
-        self._cache = decoder.new_cache(limits.pages)
-        self._encodings = Encodings(encoder, share=limits.share) if encoder else None
+        self._cache = decoder.new_cache([kind.pages for kind in limits.caches])
+        self._windows = [kind.window for kind in decoder.spec.kinds]
+        self._encodings = Encodings(self._ops, encoder, share=limits.share) if encoder else None
         self._samplers: dict[SamplerConfig, Sampler] = {}
-        self._histories: dict[Running, list[int]] = {}  # Each row's text tokens, for penalties.
 
     @property
     def images_encoded(self) -> int:
@@ -44,31 +54,30 @@ class Engine:
         """Compute up to n_batch tokens, and return the answers that this completes."""
         sampled = []
         for pieces in self.scheduler.step():
-            logits = self._decoder(pack(pieces, self._encodings), self._cache)
+            logits = self._decoder(pack(pieces, self._encodings, self._windows), self._cache)
             if logits is not None:
                 sampled += self._sample(logits, [piece.row for piece in pieces if piece.samples])
 
         finished = []
-        for rows, tokens, logprobs in sampled:  # The step's only wait for the device.
-            values = self._ops.host(tokens).tolist(), self._ops.host(logprobs).tolist()
-            for row, token, logprob in zip(rows, *values, strict=True):
+        for rows, *arrays in sampled:  # The step's only wait for the device.
+            values = [
+                [None] * len(rows) if a is None else self._ops.host(a).tolist() for a in arrays
+            ]
+            for row, token, logprob, state in zip(rows, *values, strict=True):
                 row.token_ids.append(token)
+                row.history.append(token)
                 row.logprobs.append(logprob)
-                self._histories[row].append(token)
+                row.sampler_state = state
                 if answer := self._stopper.answer(row):
                     self.scheduler.finish(row)
-                    del self._histories[row]
                     finished.append((row.request.key, answer))
         return finished
 
-    def _sample(
-        self, logits: Array, rows: list[Running]
-    ) -> list[tuple[list[Running], Array, Array]]:
-        """The rows of each sampler, with their next tokens and those tokens' log-probabilities."""
+    def _sample(self, logits: Array, rows: list[Running]) -> list[_Sampled]:
         ops, groups = self._ops, defaultdict(list)
         for index, row in enumerate(rows):
             if not row.token_ids:
-                self._end_prompt(row)
+                _end_prompt(row)
             groups[row.request.sampler].append(index)
 
         sampled = []
@@ -76,18 +85,21 @@ class Engine:
             members = [rows[index] for index in indices]
             own = logits if len(groups) == 1 else logits[ops.array(np.array(indices, np.int32))]
             draws = [
-                Draw(row.request.key, len(row.token_ids), self._histories[row]) for row in members
+                Draw(r.request.key, len(r.token_ids), r.history, r.sampler_state) for r in members
             ]
-            tokens = self._samplers[config](own, draws)
+            tokens, states = self._samplers[config](
+                own[:, : self._decoder.spec.sampled_tokens], draws
+            )
             with np.errstate(invalid="ignore"):  # Logits that are not finite fail their row.
                 chosen = ops.xp.take_along_axis(own, tokens[:, None], axis=1)[:, 0]
                 logprobs = chosen - ops.log_sum_exp(own)
             ops.start(tokens, logprobs)
-            sampled.append((members, tokens, logprobs))
+            sampled.append(_Sampled(members, tokens, logprobs, states))
         return sampled
 
-    def _end_prompt(self, row: Running) -> None:
-        request = row.request
-        in_images = [index for image in request.images for index in image.indices.tolist()]
-        self._histories[row] = np.delete(request.token_ids, in_images).tolist()
-        row.request = replace(request, images=())  # Lets go of the pixels.
+
+def _end_prompt(row: Running) -> None:
+    request = row.request
+    in_images = [index for image in request.images for index in image.indices.tolist()]
+    row.history = np.delete(request.token_ids, in_images).tolist()
+    row.request = replace(request, images=())  # Lets go of the pixels.

@@ -10,9 +10,17 @@ from mlx_batch.pipeline.engine.scheduler import Piece
 from mlx_batch.pipeline.models.decoder import Batch
 
 
-def pack(pieces: Sequence[Piece], encodings: Encodings | None) -> Batch:
+def pack(
+    pieces: Sequence[Piece], encodings: Encodings | None, windows: Sequence[int | None]
+) -> Batch:
+    """windows: of each kind of layer."""
     bounds = np.cumsum([0, *(piece.stop - piece.start for piece in pieces)], dtype=np.int32)
-    token_ids, positions = np.empty((2, bounds[-1]), np.int32)
+    segments = np.repeat(np.arange(len(pieces)), np.diff(bounds))
+    shifts = np.array([piece.start for piece in pieces], np.int32) - bounds[:-1]
+    keys = np.arange(bounds[-1], dtype=np.int32) + shifts[segments]  # Each token's own.
+    key_stops = keys + 1
+
+    token_ids, positions = np.empty(len(keys), np.int32), np.empty((len(keys), 3), np.int32)
     image_rows: list[int] = []
     image_pieces = []
     for (row, start, stop), first, last in zip(pieces, bounds[:-1], bounds[1:], strict=True):
@@ -28,21 +36,25 @@ def pack(pieces: Sequence[Piece], encodings: Encodings | None) -> Batch:
             if low < high:
                 assert encodings is not None
                 image_pieces.append(encodings.get(request.key, image)[low:high])
-                image_rows += (image.indices[low:high] - start + first).tolist()
+                here = image.indices[low:high] - start + first
+                image_rows += here.tolist()
+                if image.two_way:
+                    key_stops[here] = image.indices[-1] + 1
     token_ids[image_rows] = 0  # The image token need not have an embedding.
 
-    samples = [piece.samples for piece in pieces]
-    layout = _causal_layout(pieces, bounds)
+    layouts = []
+    for kind, window in enumerate(windows):
+        tables = _padded([piece.row.tables[kind].pages for piece in pieces])
+        slots = tables[segments, keys // PAGE_TOKENS] * PAGE_TOKENS + keys % PAGE_TOKENS
+        key_starts = np.maximum(keys + 1 - window, 0) if window else np.zeros_like(keys)
+        layouts.append(AttentionLayout(bounds, tables, slots, key_starts, key_stops))
+    logit_rows = bounds[1:][[piece.samples for piece in pieces]] - 1
     rows = np.array(image_rows, np.int32)
-    return Batch(token_ids, positions, layout, rows, image_pieces, bounds[1:][samples] - 1)
+    return Batch(token_ids, positions, layouts, rows, image_pieces, logit_rows)
 
 
-def _causal_layout(pieces: Sequence[Piece], bounds: np.ndarray) -> AttentionLayout:
-    tables = np.zeros((len(pieces), max(len(piece.row.pages) for piece in pieces)), np.int32)
-    for table, piece in zip(tables, pieces, strict=True):
-        table[: len(piece.row.pages)] = piece.row.pages
-    segments = np.repeat(np.arange(len(pieces)), np.diff(bounds))
-    shifts = np.array([piece.start for piece in pieces], np.int32) - bounds[:-1]
-    keys = np.arange(bounds[-1], dtype=np.int32) + shifts[segments]
-    slots = tables[segments, keys // PAGE_TOKENS] * PAGE_TOKENS + keys % PAGE_TOKENS
-    return AttentionLayout(bounds, tables, slots, np.zeros_like(keys), keys + 1)
+def _padded(lists: Sequence[list[int]]) -> np.ndarray:
+    table = np.zeros((len(lists), max(map(len, lists))), np.int32)
+    for row, values in zip(table, lists, strict=True):
+        row[: len(values)] = values
+    return table

@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -28,6 +29,26 @@ def page_keys(request: Request) -> list[bytes]:
     return keys
 
 
+@dataclass(frozen=True, slots=True)
+class CacheKind:
+    """The cache of one kind of layer."""
+
+    pages: int
+    page_bytes: int
+    window: int | None = None  # If set, a row lets go of the pages that have left it.
+    piece_tokens: int = 0  # The most tokens of a row that one pass can hold.
+
+    def most_pages(self, tokens: int) -> int:
+        """That a row of this length holds at once."""
+        if self.window is None:
+            return pages_for(tokens)
+        return min(pages_for(tokens), pages_for(self.window + self.piece_tokens) + 1)
+
+    def first_page(self, token: int) -> int:
+        """The first that this token of a row, or any later one, reads."""
+        return 0 if self.window is None else max(0, token + 1 - self.window) // PAGE_TOKENS
+
+
 class PagePool:
     """Pages with reference counts.
 
@@ -35,9 +56,10 @@ class PagePool:
     new one is touched, so memory never grows past the most that rows have held at once.
     """
 
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self.peak = 0
+    def __init__(self, kind: CacheKind) -> None:
+        self.kind = kind
+        self.reserved = 0  # The most that the running rows can hold, if they share nothing.
+        self.touched = 0
         self._holders: Counter[int] = Counter()
         self._blank: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # Still keyed; the oldest first.
@@ -45,27 +67,29 @@ class PagePool:
         self._key_of: dict[int, bytes] = {}
 
     @property
-    def free(self) -> int:
-        return self.capacity - len(self._holders)
+    def held_bytes(self) -> int:
+        return len(self._holders) * self.kind.page_bytes
 
-    def is_held(self, page: int) -> bool:
-        return page in self._holders
+    def has_room(self, tokens: int) -> bool:
+        return self.reserved + self.kind.most_pages(tokens) <= self.kind.pages
 
-    def find(self, keys: Sequence[bytes]) -> list[int]:
-        """The pages of the longest run of these keys, from the first, that the pool has."""
-        pages = []
-        for key in keys:
+    def starting_points(self, keys: Sequence[bytes]) -> set[int]:
+        """Each number of pages that a prompt can skip, as the pool has all that the rest reads."""
+        points, missing = {0}, -1
+        for index, key in enumerate(keys):
             if key not in self._page_of:
-                break
-            pages.append(self._page_of[key])
-        return pages
+                missing = index
+            if missing < self.kind.first_page((index + 1) * PAGE_TOKENS):
+                points.add(index + 1)
+        return points
 
-    def hold(self, page: int) -> int:
+    def share(self, key: bytes) -> int:
+        page = self._page_of[key]
         self._idle.pop(page, None)
         self._holders[page] += 1
         return page
 
-    def take(self, key: bytes | None = None) -> int:
+    def take(self, key: bytes | None) -> int:
         """Hold a page to write to. Others can find it by `key` from now on."""
         if self._blank:
             page = self._blank.pop()
@@ -73,19 +97,45 @@ class PagePool:
             page, _ = self._idle.popitem(last=False)
             del self._page_of[self._key_of.pop(page)]
         else:
-            assert self.peak < self.capacity, "Admission reserves every page that a row can need."
-            page, self.peak = self.peak, self.peak + 1
+            assert self.touched < self.kind.pages, "Admission reserves all that a row can need."
+            page, self.touched = self.touched, self.touched + 1
         if key is not None and key not in self._page_of:
             self._page_of[key], self._key_of[page] = page, key
-        return self.hold(page)
+        self._holders[page] = 1
+        return page
 
-    def release(self, pages: Sequence[int]) -> None:
-        for page in reversed(pages):  # A prompt's end goes first: its start is shared more often.
-            self._holders[page] -= 1
-            if self._holders[page]:
-                continue
+    def release(self, page: int) -> None:
+        self._holders[page] -= 1
+        if not self._holders[page]:
             del self._holders[page]
             if page in self._key_of:
                 self._idle[page] = None
             else:
                 self._blank.append(page)
+
+
+class PageTable:
+    """One row's pages in one pool. Entries before `first` are never read."""
+
+    def __init__(self, pool: PagePool, keys: Sequence[bytes], shared: int, tokens: int) -> None:
+        self._pool, self._keys, self._reserved = pool, keys, pool.kind.most_pages(tokens)
+        pool.reserved += self._reserved
+        self.first = pool.kind.first_page(shared * PAGE_TOKENS)
+        self.pages = [0] * self.first + [pool.share(key) for key in keys[self.first : shared]]
+
+    def extend(self, tokens: int) -> None:
+        for index in range(len(self.pages), pages_for(tokens)):
+            self.pages.append(
+                self._pool.take(self._keys[index] if index < len(self._keys) else None)
+            )
+
+    def slide(self, next_token: int) -> None:
+        while self.first < self._pool.kind.first_page(next_token):
+            self._pool.release(self.pages[self.first])
+            self.first += 1
+
+    def close(self) -> None:
+        self._pool.reserved -= self._reserved
+        # A prompt's end goes first: its start is shared more often.
+        for page in reversed(self.pages[self.first :]):
+            self._pool.release(page)

@@ -14,16 +14,29 @@ class ImageInput:
     key: bytes  # The same only for images whose pixels are.
     pixels: HostArray
     indices: HostArray  # Where its tokens are in the prompt, ascending.
+    two_way: bool = False  # Its tokens are one run, and all see one another.
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
     key: RowKey  # Random numbers derive from this, never from the order of arrival.
     token_ids: HostArray  # int32, with image placeholders already expanded.
-    positions: HostArray
+    positions: HostArray  # [tokens, 3]
     images: tuple[ImageInput, ...]
     sampler: SamplerConfig
     generation: GenerationConfig
+
+    @property
+    def most_tokens(self) -> int:
+        """In the cache. The last token sampled is never fed back."""
+        return len(self.token_ids) + self.generation.max_tokens - 1
+
+    def whole_blocks(self, stop: int) -> int:
+        """Where a piece that should end at `stop` must end, so as not to cut a two-way image."""
+        for image in self.images:
+            if image.two_way and image.indices[0] < stop <= image.indices[-1]:
+                return int(image.indices[-1]) + 1
+        return stop
 
 
 @dataclass(frozen=True, slots=True)

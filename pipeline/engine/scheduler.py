@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mlx_batch.mlx_kernels.ops import PAGE_TOKENS
-from mlx_batch.pipeline.engine.pages import PagePool, page_keys, pages_for
+from mlx_batch.pipeline.engine.pages import CacheKind, PagePool, PageTable, page_keys
 from mlx_batch.pipeline.engine.request import Request
+
+_MOST_WAITING_TOKENS = 16384  # Waiting requests hold their pixels.
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,8 +17,12 @@ class Limits:
     n_batch: int
     n_ubatch: int
     n_parallel: int
-    pages: int
     share: bool
+    caches: tuple[CacheKind, ...]  # One for each kind of layer.
+
+    def fits(self, tokens: int) -> bool:
+        """Whether a row of this length can run, if only alone."""
+        return all(kind.most_pages(tokens) <= kind.pages for kind in self.caches)
 
 
 @dataclass(slots=True, eq=False)
@@ -24,10 +30,12 @@ class Running:
     """An admitted request: the engine's only mutable record."""
 
     request: Request
-    pages: list[int]
-    scheduled: int  # Tokens that are in the cache, or will be by the end of this step.
+    tables: list[PageTable]  # One for each kind of layer.
+    scheduled: int  # Tokens that are in the cache, or will be by the end of this pass.
     token_ids: list[int] = field(default_factory=list)  # The answer so far.
     logprobs: list[float] = field(default_factory=list)
+    history: list[int] = field(default_factory=list)  # The prompt's text and the answer.
+    sampler_state: float | None = None
 
     @property
     def prompt_tokens(self) -> int:
@@ -50,24 +58,18 @@ class Piece(NamedTuple):
         return self.stop >= self.row.prompt_tokens
 
 
-def _most_pages(request: Request) -> int:
-    # The last token sampled is never fed back.
-    return pages_for(len(request.token_ids) + request.generation.max_tokens - 1)
-
-
 class Scheduler:
     """Admits a row only if it can run to its end, so none is ever evicted.
 
-    Prompts are computed strictly in order of admission. A row may therefore share a page that an
-    earlier row has yet to fill: the page is full by the time it is read, even in the same pass.
+    A row is admitted only once all earlier prompts are scheduled. So any page that it finds to
+    share is full by the time it is read, even if that is in the same pass.
     """
 
     def __init__(self, limits: Limits) -> None:
-        self.limits, self.pool = limits, PagePool(limits.pages)
-        self.shared_tokens = 0
+        self.limits, self.pools = limits, [PagePool(kind) for kind in limits.caches]
+        self.shared_tokens = self.peak_bytes = 0
         self._waiting: deque[Request] = deque()
         self._running: list[Running] = []
-        self._promised = 0  # Pages that running rows may still take.
 
     @property
     def busy(self) -> bool:
@@ -76,62 +78,60 @@ class Scheduler:
     @property
     def wants_more(self) -> bool:
         """Whether another request could make the next step any larger."""
-        if self._waiting or len(self._running) == self.limits.n_parallel:
+        if len(self._waiting) + len(self._running) >= self.limits.n_parallel:
             return False
-        return sum(row.pending_tokens for row in self._running) < self.limits.n_batch
+        return sum(len(each.token_ids) for each in self._waiting) < _MOST_WAITING_TOKENS
 
     def add(self, request: Request) -> None:
-        if _most_pages(request) > self.limits.pages:
+        if not self.limits.fits(request.most_tokens):
             raise ValueError("The request is larger than the whole cache.")
         self._waiting.append(request)
-        self._admit()
 
     def finish(self, row: Running) -> None:
         self._running.remove(row)
-        self._promised -= _most_pages(row.request) - len(row.pages)
-        self.pool.release(row.pages)
+        for table in row.tables:
+            table.close()
 
-    def _admit(self) -> None:
+    def step(self) -> Iterator[list[Piece]]:
+        """The next step's forward passes. The caller must start each before it takes the next."""
+        budget, room, pieces = self.limits.n_batch, self.limits.n_ubatch, []
+        for row in self._rows():
+            while budget > 0 and row.pending_tokens:
+                start = row.scheduled
+                stop = row.request.whole_blocks(start + min(budget, room, row.pending_tokens))
+                row.scheduled, budget, room = stop, budget - stop + start, room - stop + start
+                for table in row.tables:
+                    table.extend(stop)
+                pieces.append(Piece(row, start, stop))
+                if room <= 0:
+                    yield from self._pass(pieces)
+                    room, pieces = self.limits.n_ubatch, []
+            if budget <= 0:
+                break
+        if pieces:
+            yield from self._pass(pieces)
+
+    def _pass(self, pieces: list[Piece]) -> Iterator[list[Piece]]:
+        self.peak_bytes = max(self.peak_bytes, sum(pool.held_bytes for pool in self.pools))
+        yield pieces
+        for row, _, stop in pieces:  # Not earlier, or another piece could write over them.
+            for table in row.tables:
+                table.slide(stop)
+
+    def _rows(self) -> Iterator[Running]:
+        """Rows that are decoding were admitted before any that are not, so they come first."""
+        yield from list(self._running)
         while self._waiting and len(self._running) < self.limits.n_parallel:
-            request = self._waiting[0]
-            prompt_tokens = len(request.token_ids)
-            keys = page_keys(request) if self.limits.share else []
-            # The prompt's last token is always computed, for its logits.
-            shared = self.pool.find(keys[: (prompt_tokens - 1) // PAGE_TOKENS])
-            needed = _most_pages(request) - sum(map(self.pool.is_held, shared))
-            if needed > self.pool.free - self._promised:
+            if not all(pool.has_room(self._waiting[0].most_tokens) for pool in self.pools):
                 return  # Skipping ahead could starve a long prompt.
-            pages = [self.pool.hold(page) for page in shared]
-            pages += [self.pool.take(key) for key in keys[len(shared) :]]
-            self._promised += _most_pages(request) - len(pages)
-            self.shared_tokens += len(shared) * PAGE_TOKENS
-            self._running.append(Running(self._waiting.popleft(), pages, len(shared) * PAGE_TOKENS))
+            self._running.append(self._admit(self._waiting.popleft()))
+            yield self._running[-1]
 
-    def step(self) -> list[list[Piece]]:
-        """The next step's forward passes. The caller must run them all, in order."""
-        self._admit()
-        passes: list[list[Piece]] = []
-        room = 0
-        for row, start, stop in self._pieces():
-            while start < stop:
-                if not room:
-                    passes.append([])
-                    room = self.limits.n_ubatch
-                count = min(room, stop - start)
-                passes[-1].append(Piece(row, start, start + count))
-                start, room = start + count, room - count
-        return passes
-
-    def _pieces(self) -> Iterator[Piece]:
-        # Rows that are decoding were admitted before any that are not, so they come first.
-        budget = self.limits.n_batch
-        for row in self._running:
-            if not budget:
-                return
-            start, count = row.scheduled, min(budget, row.pending_tokens)
-            row.scheduled += count
-            budget -= count
-            while len(row.pages) < pages_for(row.scheduled):
-                row.pages.append(self.pool.take())
-                self._promised -= 1
-            yield Piece(row, start, row.scheduled)
+    def _admit(self, request: Request) -> Running:
+        keys = page_keys(request) if self.limits.share else []
+        # The prompt's last token is always computed, for its logits.
+        usable = keys[: (len(request.token_ids) - 1) // PAGE_TOKENS]
+        shared = max(set.intersection(*(pool.starting_points(usable) for pool in self.pools)))
+        self.shared_tokens += shared * PAGE_TOKENS
+        tables = [PageTable(pool, keys, shared, request.most_tokens) for pool in self.pools]
+        return Running(request, tables, shared * PAGE_TOKENS)

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 from mlx_batch.mlx_kernels.ops import Array, HostArray, Ops
 from mlx_batch.pipeline.checkpoint.weights import Weights
-from mlx_batch.pipeline.models.decoder import DecoderSpec
-from mlx_batch.pipeline.preprocess.images import ImageProcessor
+from mlx_batch.pipeline.models.spec import DecoderSpec
+from mlx_batch.pipeline.preprocess.processors import ImageProcessor
 
-Encoder = Callable[[HostArray], Array]  # An image's pixels to [its tokens, the text model's width].
+# An image's pixels to [its tokens, n * the text model's width]. The first of the n parts takes the
+# tokens' place, and each further one (DeepStack) is added to them after another layer.
+Encoder = Callable[[HostArray], Array]
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,13 +18,11 @@ class Vision:
     processor: ImageProcessor
     parameters: int
     load: Callable[[Ops, Weights], Encoder]
+    image_keys: tuple[str, ...] = ()  # Those under `image` in the config that it obeys.
+    two_way_tokens: int = 0  # An image's tokens, if they all see one another.
 
 
 @dataclass(frozen=True, slots=True)
 class Architecture:
     text: DecoderSpec
     vision: Vision | None = None
-
-    @property
-    def parameters(self) -> int:
-        return self.text.parameters + (self.vision.parameters if self.vision else 0)

@@ -2,37 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from mlx_batch.mlx_kernels.ops import Activation, Array, AttentionLayout, Handle, HostArray, Ops
+from mlx_batch.mlx_kernels.ops import Array, AttentionLayout, Handle, HostArray, Ops
 from mlx_batch.pipeline.checkpoint.weights import Weights
-from mlx_batch.pipeline.models.layers import load_linear, split_heads
-from mlx_batch.pipeline.models.rope import cos_and_sin
-
-
-@dataclass(frozen=True, slots=True)
-class DecoderSpec:
-    prefix: str  # Of the weights' names, apart from the head's.
-    layers: int
-    width: int
-    mlp_width: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    vocab_size: int
-    context_tokens: int
-    eps: float
-    activation: Activation
-    frequencies: HostArray
-    tied: bool
-
-    @property
-    def parameters(self) -> int:
-        attention = 2 * (self.heads + self.kv_heads) * self.head_size
-        return self.width * (self.layers * (attention + 3 * self.mlp_width) + 2 * self.vocab_size)
-
-    @property
-    def cache_values_per_token(self) -> int:
-        return 2 * self.layers * self.kv_heads * self.head_size
+from mlx_batch.pipeline.models.layers import (
+    Layer,
+    load_linear,
+    load_rms_norm,
+    load_side_by_side,
+    split_heads,
+)
+from mlx_batch.pipeline.models.spec import DecoderSpec
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,68 +21,110 @@ class Batch:
     """The tokens of one forward pass, from any number of rows."""
 
     token_ids: HostArray  # [tokens]; 0 where an image goes.
-    positions: HostArray  # [tokens]
-    layout: AttentionLayout
+    positions: HostArray  # [tokens, 3]
+    layouts: Sequence[AttentionLayout]  # One for each kind of layer.
     image_rows: HostArray  # The tokens that take the rows of `image_pieces`, in order.
-    image_pieces: Sequence[Array]  # Each [some tokens, width].
+    image_pieces: Sequence[Array]  # Each some rows of what an `Encoder` gives.
     logit_rows: HostArray  # The tokens after which one is sampled.
+
+
+class _Places(NamedTuple):
+    """Where a batch's tokens are, as one kind of layer needs it."""
+
+    cos: Array
+    sin: Array
+    plan: Handle
 
 
 class _Layer:
     def __init__(self, ops: Ops, weights: Weights, spec: DecoderSpec) -> None:
+        def norm(name: str, width: int = spec.width) -> Layer:
+            return load_rms_norm(ops, weights.under(name), width, spec.eps, spec.norm_offset)
+
         self.ops, self.spec = ops, spec
         q, kv = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
         attention, mlp = weights.under("self_attn"), weights.under("mlp")
-        self.attention_norm = ops.activations(weights.get("input_layernorm.weight", spec.width))
-        self.qkv = load_linear(
-            ops, attention, {"q_proj": q, "k_proj": kv, "v_proj": kv}, spec.width
-        )
+        projections = {"q_proj": q, "k_proj": kv, "v_proj": kv}
+        self.qkv = load_side_by_side(ops, attention, projections, spec.width)
         self.out = load_linear(ops, attention, {"o_proj": spec.width}, q)
-        self.mlp_norm = ops.activations(weights.get("post_attention_layernorm.weight", spec.width))
         gate_and_up = {"gate_proj": spec.mlp_width, "up_proj": spec.mlp_width}
         self.up = load_linear(ops, mlp, gate_and_up, spec.width, gated=True)
         self.down = load_linear(ops, mlp, {"down_proj": spec.width}, spec.mlp_width)
 
-    def __call__(self, x: Array, cos: Array, sin: Array, cache: Handle, plan: Handle) -> Array:
+        if spec.head_norms:
+            self.q_norm = norm("self_attn.q_norm", spec.head_size)
+            self.k_norm = norm("self_attn.k_norm", spec.head_size)
+        self.before_attention = norm("input_layernorm")
+        self.after_attention = self.after_mlp = None
+        if spec.post_norms:
+            self.after_attention = norm("post_attention_layernorm")
+            self.before_mlp = norm("pre_feedforward_layernorm")
+            self.after_mlp = norm("post_feedforward_layernorm")
+        else:
+            self.before_mlp = norm("post_attention_layernorm")
+
+    def __call__(self, x: Array, places: _Places, cache: Handle) -> Array:
         ops, spec = self.ops, self.spec
-        qkv = ops.linear(ops.rms_norm(x, self.attention_norm, spec.eps), self.qkv)
-        q, k, v = split_heads(qkv, spec.heads, spec.kv_heads)
-        q, k = ops.rotary(q, cos, sin), ops.rotary(k, cos, sin)
-        mixed = ops.paged_attention(q, k, v, cache, plan, spec.head_size**-0.5)
-        x = ops.linear(mixed, self.out, residual=x)
-        hidden = ops.linear(ops.rms_norm(x, self.mlp_norm, spec.eps), self.up, spec.activation)
-        return ops.linear(hidden, self.down, residual=x)
+        q, k, v = split_heads(self.qkv(self.before_attention(x)), spec.heads, spec.kv_heads)
+        if spec.head_norms:
+            q, k = self.q_norm(q), self.k_norm(k)
+        q, k = ops.rotary(q, places.cos, places.sin), ops.rotary(k, places.cos, places.sin)
+        mixed = ops.paged_attention(
+            q, k, v, cache, places.plan, spec.query_scale, spec.attention_cap
+        )
+        x = self._added(x, mixed, self.out, self.after_attention)
+        hidden = ops.linear(self.before_mlp(x), self.up, spec.activation)
+        return self._added(x, hidden, self.down, self.after_mlp)
+
+    def _added(self, x: Array, hidden: Array, weights: Handle, norm: Layer | None) -> Array:
+        if norm is None:
+            return self.ops.linear(hidden, weights, residual=x)
+        return x + norm(self.ops.linear(hidden, weights))
 
 
 class Decoder:
     def __init__(self, ops: Ops, weights: Weights, spec: DecoderSpec) -> None:
         self.ops, self.spec = ops, spec
-        body = weights.under(spec.prefix)
-        table = body.get("embed_tokens.weight", spec.vocab_size, spec.width)
-        self._table = ops.embedding_table(table)
-        self._layers = [_Layer(ops, body.under(f"layers.{i}"), spec) for i in range(spec.layers)]
-        self._norm = ops.activations(body.get("norm.weight", spec.width))
-        if spec.tied and "lm_head.weight" not in weights:
-            self._head = ops.linear_weights(table)
+        body = weights.under("text")
+        # The largest matrices first, while there is most room for their passing copies.
+        self._table = ops.embedding_table(
+            body.matrix("embed_tokens.weight", spec.vocab_size, spec.width)
+        )
+        if spec.tied:
+            self._head = ops.tied_weights(self._table)
         else:
             self._head = load_linear(ops, weights, {"lm_head": spec.vocab_size}, spec.width)
+        self._layers = [_Layer(ops, body.under(f"layers.{i}"), spec) for i in range(spec.layers)]
+        self._norm = load_rms_norm(ops, body.under("norm"), spec.width, spec.eps, spec.norm_offset)
+        self._kind_of = {i: n for n, kind in enumerate(spec.kinds) for i in kind.layers}
 
-    def new_cache(self, pages: int) -> list[Handle]:
+    def new_cache(self, pages: Sequence[int]) -> list[Handle]:
+        """pages: for each kind of layer."""
         spec = self.spec
-        return [self.ops.kv_cache(pages, spec.kv_heads, spec.head_size) for _ in self._layers]
+        counts = [pages[self._kind_of[i]] for i in range(spec.layers)]
+        return [self.ops.kv_cache(count, spec.kv_heads, spec.head_size) for count in counts]
 
     def __call__(self, batch: Batch, cache: Sequence[Handle]) -> Array | None:
         """Add the batch to the cache. Returns float32 logits for its `logit_rows`, if any."""
-        ops = self.ops
-        x = ops.embed(self._table, batch.token_ids)
+        ops, spec, xp = self.ops, self.spec, self.ops.xp
+        x, deep = ops.embed(self._table, batch.token_ids), []
+        if spec.embedding_scale != 1:
+            x = x * spec.embedding_scale
         if batch.image_pieces:
-            x = ops.replace_rows(x, batch.image_rows, ops.xp.concatenate(batch.image_pieces))
-        cos, sin = map(ops.array, cos_and_sin(batch.positions, self.spec.frequencies))
-        plan = ops.attention_plan(batch.layout)
-        for layer, layer_cache in zip(self._layers, cache, strict=True):
-            x = layer(x, cos, sin, layer_cache, plan)
+            features = xp.concatenate(batch.image_pieces)
+            first, *deep = xp.split(features, features.shape[1] // spec.width, axis=1)
+            x = ops.replace_rows(x, batch.image_rows, first)
+        places = []
+        for kind, layout in zip(spec.kinds, batch.layouts, strict=True):
+            cos, sin = map(ops.array, kind.rope.cos_and_sin(batch.positions))
+            places.append(_Places(cos, sin, ops.attention_plan(layout)))
+        for i, layer in enumerate(self._layers):
+            x = layer(x, places[self._kind_of[i]], cache[i])
+            if i < len(deep):
+                x = ops.replace_rows(x, batch.image_rows, x[ops.array(batch.image_rows)] + deep[i])
         if not len(batch.logit_rows):
             ops.start(x)
             return None
-        x = ops.rms_norm(x[ops.array(batch.logit_rows)], self._norm, self.spec.eps)
-        return ops.xp.asarray(ops.linear(x, self._head), dtype=ops.xp.float32)
+        x = self._norm(x[ops.array(batch.logit_rows)])
+        logits = xp.asarray(ops.linear(x, self._head), dtype=xp.float32)
+        return xp.tanh(logits / spec.logit_cap) * spec.logit_cap if spec.logit_cap else logits

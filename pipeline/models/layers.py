@@ -1,17 +1,22 @@
 """What all families share in reading settings and loading layers."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from mlx_batch.mlx_kernels.ops import Activation, Array, Handle, Ops, Rounding
+from mlx_batch.mlx_kernels.quantised import stacked
 from mlx_batch.pipeline.checkpoint.weights import Weights
 from mlx_batch.pipeline.errors import UsageError
 
+Layer = Callable[[Array], Array]
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
+    "gelu": "gelu",
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu_new": "gelu_tanh",
 }
@@ -23,7 +28,7 @@ def read_activation(name: str) -> Activation:
     return _ACTIVATIONS[name]
 
 
-def read_size(settings: Mapping[str, Any], key: str, default: int) -> int:
+def read_size(settings: Mapping[str, Any], key: str, default: int | None = None) -> int:
     """`default` is transformers' own: saved configs may leave out a value that equals it."""
     value = default if settings.get(key) is None else settings[key]
     if not isinstance(value, int) or value < 1:
@@ -41,11 +46,39 @@ def load_linear(
     rounding: Rounding = "fine",
 ) -> Handle:
     """Load the named layers, which all read the same input, as one."""
-    matrices = [weights.get(f"{name}.weight", size, inputs) for name, size in outputs.items()]
-    matrix, bias = matrices[0] if len(matrices) == 1 else np.concatenate(matrices), None
+    matrix = stacked([weights.matrix(f"{name}.weight", n, inputs) for name, n in outputs.items()])
+    bias = None
     if any(f"{name}.bias" in weights for name in outputs):
         bias = np.concatenate([weights.get(f"{name}.bias", size) for name, size in outputs.items()])
     return ops.linear_weights(matrix, bias, gated=gated, rounding=rounding)
+
+
+def load_side_by_side(
+    ops: Ops, weights: Weights, outputs: Mapping[str, int], inputs: int, rounding: Rounding = "fine"
+) -> Layer:
+    """The named layers' outputs, joined. Neighbours in the same format are one product."""
+
+    def format_of(item: tuple[str, int]) -> object:
+        return weights.find(f"{item[0]}.weight", (item[1], inputs)).format
+
+    handles = [
+        load_linear(ops, weights, dict(alike), inputs, rounding=rounding)
+        for _, alike in groupby(outputs.items(), format_of)
+    ]
+    if len(handles) == 1:
+        return partial(ops.linear, weights=handles[0])
+    return lambda x: ops.xp.concatenate([ops.linear(x, each) for each in handles], axis=1)
+
+
+def load_rms_norm(ops: Ops, weights: Weights, width: int, eps: float, offset: float = 0) -> Layer:
+    """Over the last axis. Gemma stores each weight less an offset of 1."""
+    weight = ops.activations(weights.get("weight", width).astype(np.float64) + offset)
+    return lambda x: ops.rms_norm(x.reshape(-1, width), weight, eps).reshape(x.shape)
+
+
+def load_layer_norm(ops: Ops, weights: Weights, width: int, eps: float) -> Layer:
+    weight, bias = (ops.activations(weights.get(name, width)) for name in ("weight", "bias"))
+    return partial(ops.layer_norm, weight=weight, bias=bias, eps=eps)
 
 
 def split_heads(qkv: Array, heads: int, kv_heads: int) -> tuple[Array, Array, Array]:

@@ -5,12 +5,10 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Protocol
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from mlx_batch.mlx_kernels.ops import HostArray
 from mlx_batch.pipeline.errors import RowError
 
 # Pillow's other readers are little used, and one of them (EPS) starts Ghostscript.
@@ -24,23 +22,6 @@ _TO_UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-
-
-class ImageProcessor(Protocol):
-    """A family's way from a picture to its part of the prompt, and to its encoder's input."""
-
-    @property
-    def marker(self) -> str:
-        """What the chat template prints for an image."""
-
-    @property
-    def token_id(self) -> int:
-        """The token whose embeddings the image's replace."""
-
-    def expand(self, width: int, height: int) -> tuple[str, int]:
-        """The text that takes the marker's place, and the number of image tokens in it."""
-
-    def pixels(self, image: Image.Image) -> HostArray: ...
 
 
 @dataclass(frozen=True, slots=True)

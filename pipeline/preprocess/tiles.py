@@ -2,26 +2,30 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 from PIL import Image
 
 from mlx_batch.mlx_kernels.ops import HostArray
+from mlx_batch.pipeline.preprocess.processors import Expansion
 
 LONGEST_EDGE_LIMIT = 4096
-_AROUND = "<fake_token_around_image>"
+AROUND = "<fake_token_around_image>"
 
 
 @dataclass(frozen=True, slots=True)
 class TileProcessor:
-    marker: ClassVar[str] = "<image>"
+    marker: str
     token_id: int
     tile_edge: int
     tile_tokens: int
     longest_edge: int | None  # None leaves the picture at its own size before it is tiled.
     split: bool
     resample: Image.Resampling
+
+    @property
+    def printed(self) -> str:
+        return self.marker
 
     def _sizes(self, width: int, height: int) -> list[tuple[int, int]]:
         """The sizes that a picture is resized to in turn. The last is a whole number of tiles.
@@ -43,14 +47,14 @@ class TileProcessor:
         columns, rows = (range(0, side, self.tile_edge) for side in size)
         return [[(x, y) for x in columns] for y in rows] if max(size) > self.tile_edge else []
 
-    def expand(self, width: int, height: int) -> tuple[str, int]:
+    def expand(self, width: int, height: int) -> Expansion:
         grid = self._corners(self._sizes(width, height)[-1])
         tile, text = self.marker * self.tile_tokens, ""
         for r, row in enumerate(grid, 1):
-            text += "".join(f"{_AROUND}<row_{r}_col_{c}>{tile}" for c in range(1, len(row) + 1))
+            text += "".join(f"{AROUND}<row_{r}_col_{c}>{tile}" for c in range(1, len(row) + 1))
             text += "\n\n" if r == len(grid) else "\n"
         tiles = sum(map(len, grid)) + 1
-        return f"{text}{_AROUND}<global-img>{tile}{_AROUND}", tiles * self.tile_tokens
+        return Expansion(f"{text}{AROUND}<global-img>{tile}{AROUND}", tiles * self.tile_tokens)
 
     def pixels(self, image: Image.Image) -> HostArray:
         """uint8 [tiles, edge, edge, 3]."""

@@ -9,13 +9,13 @@ from mlx_batch.mlx_kernels.ops import HostArray
 from mlx_batch.pipeline.checkpoint.chat import ChatTemplate, Message
 from mlx_batch.pipeline.checkpoint.tokenizer import Tokenizer
 from mlx_batch.pipeline.errors import RowError
-from mlx_batch.pipeline.preprocess.images import ImageProcessor
+from mlx_batch.pipeline.preprocess.processors import Expansion, ImageProcessor
 
 
 @dataclass(frozen=True, slots=True)
 class Tokens:
     ids: HostArray  # int32 [tokens]
-    positions: HostArray  # int32 [tokens]: for rotation. Made here, so that no split can skew them.
+    positions: HostArray  # int32 [tokens, 3]: for rotation. Made here, so no split can skew them.
     image_indices: tuple[HostArray, ...]  # For each image, where its tokens are in `ids`.
 
 
@@ -27,25 +27,40 @@ class PromptTokeniser:
     vocab_size: int
 
     def tokenise(self, messages: Sequence[Message], sizes: Sequence[tuple[int, int]]) -> Tokens:
-        text, counts = self.chat.render(messages), []
-        if self.processor and sizes:
+        text, expansions = self.chat.render(messages), []
+        if sizes:
+            if not self.processor:
+                raise RowError("The row has images, but the model reads only text.")
             # Expanded before tokenising, because white space can merge across an image's edges.
-            text, *rest = text.split(self.processor.marker)
+            first, *rest = text.split(self.processor.marker)
             if len(rest) != len(sizes):
                 raise RowError(f"The chat template placed {len(rest)} of {len(sizes)} images.")
-            for size, following in zip(sizes, rest, strict=True):
-                expansion, count = self.processor.expand(*size)
-                text += expansion + following
-                counts.append(count)
+            expansions = [self.processor.expand(*size) for size in sizes]
+            text = first + "".join(
+                e.text + after for e, after in zip(expansions, rest, strict=True)
+            )
 
-        # As in transformers: a processor lets the tokenizer add a BOS, a bare template does not.
-        ids = np.array(self.tokenizer.encode(text, add_bos=self.processor is not None), np.int32)
+        ids = np.array(self.tokenizer.encode_prompt(text), np.int32)
         if not len(ids):
             raise RowError("The prompt is empty.")
+        counts = [expansion.tokens for expansion in expansions]
         is_image = ids == (self.processor.token_id if self.processor else -1)
         if is_image.sum() != sum(counts):
             raise RowError(f"The prompt has {is_image.sum()} image tokens, not {sum(counts)}.")
         if (highest := ids[~is_image].max(initial=0)) >= self.vocab_size:
             raise RowError(f"The tokenizer gave token {highest}, which the model does not have.")
         indices = np.split(np.flatnonzero(is_image), np.cumsum(counts, dtype=int))[:-1]
-        return Tokens(ids, np.arange(len(ids), dtype=np.int32), tuple(indices))
+        return Tokens(ids, _positions(len(ids), indices, expansions), tuple(indices))
+
+
+def _positions(count: int, indices: Sequence[HostArray], images: Sequence[Expansion]) -> HostArray:
+    """(time, row, column). Text has all three the same. A grid takes up its longer side."""
+    steps, offsets = np.ones(count, np.int32), np.zeros((count, 3), np.int32)
+    for tokens, image in zip(indices, images, strict=True):
+        if image.columns:
+            offsets[tokens, 1], offsets[tokens, 2] = np.divmod(
+                np.arange(len(tokens)), image.columns
+            )
+            steps[tokens] = 0
+            steps[tokens[-1]] = max(image.columns, len(tokens) // image.columns)
+    return (np.cumsum(steps, dtype=np.int32) - steps)[:, None] + offsets

@@ -8,12 +8,11 @@ from typing import Literal
 
 import psutil
 
+from mlx_batch.mlx_kernels import sizes
 from mlx_batch.mlx_kernels.ops import Ops
+from mlx_batch.mlx_kernels.quantised import Format
 from mlx_batch.pipeline.config import Config
 from mlx_batch.pipeline.errors import UsageError
-
-# For int8, with the most scales that any instruction set keeps.
-_BYTES_PER_WEIGHT = {"int8": 1.25, "bfloat16": 2, "float32": 4}
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,13 +20,19 @@ class Device:
     kind: Literal["cpu", "gpu"]
     name: str
     kernels: str  # "mlx", or the instruction set of the tuned CPU kernels.
-    arithmetic: str  # Of the matrix products: a key of _BYTES_PER_WEIGHT.
+    arithmetic: Literal["int8", "bfloat16", "float32"]  # Of the matrix products.
+    exact: bool  # No weight is repacked into a form that only comes close.
     threads: int
     free_bytes: int
 
-    @property
-    def bytes_per_weight(self) -> float:
-        return _BYTES_PER_WEIGHT[self.arithmetic]
+    def weight_bits(self, stored: Format | None, *, vision: bool) -> float:
+        """The memory that one weight of a linear layer takes."""
+        if self.kernels == "mlx":
+            return sizes.mlx_bits(stored, 8 * self.bytes_per_activation, widen=not self.exact)
+        from mlx_batch.mlx_kernels.cpu.isa import FORM
+
+        group = FORM.coarse_group if vision else FORM.fine_group
+        return 32 if self.exact else sizes.cpu_bits(stored, group)
 
     @property
     def bytes_per_activation(self) -> int:
@@ -37,7 +42,7 @@ class Device:
         if self.kernels == "mlx":
             from mlx_batch.mlx_kernels.definition import MlxOps
 
-            return MlxOps(gpu=self.kind == "gpu", dtype=self.arithmetic)
+            return MlxOps(gpu=self.kind == "gpu", dtype=self.arithmetic, widen=not self.exact)
         from mlx_batch.mlx_kernels.cpu.backend import CpuOps
 
         return CpuOps(int8=self.arithmetic == "int8", threads=self.threads)
@@ -57,14 +62,14 @@ def choose_device(config: Config) -> Device:
     if has_gpu:
         # Metal gives the first figure, CUDA the second.
         free = facts.get("max_recommended_working_set_size") or facts.get("free_memory")
-        arithmetic = "float32" if exact else "bfloat16"
-        return Device("gpu", name, "mlx", arithmetic, threads, int(free or _free_host_bytes()))
+        room = int(free or _free_host_bytes())
+        return Device("gpu", name, "mlx", "float32" if exact else "bfloat16", exact, threads, room)
     if engine.kernels == "mlx" or sys.platform == "darwin":
-        return Device("cpu", name, "mlx", "float32", threads, _free_host_bytes())
+        return Device("cpu", name, "mlx", "float32", exact, threads, _free_host_bytes())
     from mlx_batch.mlx_kernels.cpu.isa import FORM
 
     return Device(
-        "cpu", name, FORM.name, "float32" if exact else "int8", threads, _free_host_bytes()
+        "cpu", name, FORM.name, "float32" if exact else "int8", exact, threads, _free_host_bytes()
     )
 
 

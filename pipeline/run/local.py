@@ -87,7 +87,7 @@ def run_to_folder(
             "seconds": seconds,
             "rows_per_s": (tally.rows - tally.resumed_rows) / seconds,
             "shared_prompt_tokens": engine.scheduler.shared_tokens,
-            "kv_peak_bytes": engine.scheduler.pool.peak * setup.page_bytes,
+            "kv_peak_bytes": engine.scheduler.peak_bytes,
         }
         folder.write_json("metrics.json", metrics)
     return Run(path, metrics)

@@ -6,14 +6,16 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import islice
+from itertools import islice, repeat
+from typing import Any
 
-from mlx_batch.mlx_kernels.ops import PAGE_TOKENS, HostArray
+from mlx_batch.mlx_kernels.ops import HostArray
 from mlx_batch.pipeline.checkpoint.chat import Message
 from mlx_batch.pipeline.dataset import cells
 from mlx_batch.pipeline.dataset.rows import Origin, Row, Slice
 from mlx_batch.pipeline.engine.request import Answer, ImageInput, Request
 from mlx_batch.pipeline.errors import RowError
+from mlx_batch.pipeline.preprocess.conversation import read_conversation
 from mlx_batch.pipeline.preprocess.images import Picture
 from mlx_batch.pipeline.preprocess.tokenise import Tokens
 from mlx_batch.pipeline.run.setup import Setup
@@ -49,12 +51,21 @@ def _question(setup: Setup, row: Row) -> Question:
         items = cells.items(row.image_cell)
         if setup.task.needs_image and not items:
             raise RowError(f"The row has no image: its '{setup.columns.image}' is null or empty.")
+        messages, items = _conversation(setup, row, items)
         pictures = tuple(Picture.of(cells.read_image(item, row.folder)) for item in items)
-        messages = tuple(setup.prompt.messages(row.values, len(pictures)))
     except RowError as error:
         return Question(row.origin, digest(str(error)), error=str(error))
     content = [(message.role, message.parts) for message in messages], [p.key for p in pictures]
-    return Question(row.origin, digest(*content), messages, pictures)
+    return Question(row.origin, digest(*content), tuple(messages), pictures)
+
+
+def _conversation(setup: Setup, row: Row, images: list[Any]) -> tuple[list[Message], list[Any]]:
+    prompt = setup.prompt
+    has_prompt = prompt.text is not None and row.values.get("prompt") is not None
+    if not setup.columns.messages or has_prompt:
+        return prompt.messages(row.values, len(images)), images
+    messages, images = read_conversation(row.messages_cell, images)
+    return prompt.with_system(messages, row.values), images
 
 
 def tokenise(setup: Setup, question: Question) -> Tokens:
@@ -66,7 +77,7 @@ def tokenise(setup: Setup, question: Question) -> Tokens:
 
 def misfit(setup: Setup, prompt_tokens: int) -> str | None:
     """Why a prompt of this length cannot run, if it cannot."""
-    max_tokens, cache_tokens = setup.config.generation.max_tokens, setup.limits.pages * PAGE_TOKENS
+    max_tokens, cache_tokens = setup.config.generation.max_tokens, setup.memory.longest_row
     needed = prompt_tokens + max_tokens
     if needed <= min(setup.n_ctx, cache_tokens):
         return None
@@ -136,7 +147,7 @@ def requests(
         except RowError as error:
             return question, Answer("error", error=str(error))
         keys = [picture.key for picture in question.pictures]
-        images = tuple(map(ImageInput, keys, pixels, tokens.image_indices))
+        images = tuple(map(ImageInput, keys, pixels, tokens.image_indices, repeat(setup.two_way)))
         key, config = (question.origin.row, 0), setup.config
         return question, Request(
             key, tokens.ids, tokens.positions, images, config.sampler, config.generation

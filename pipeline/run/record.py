@@ -17,13 +17,22 @@ _PACKAGES = ("mlx-batch", "mlx", "numba", "numpy", "pillow", "pyarrow", "tokeniz
 
 def make_record(setup: Setup, source: Source, warnings: Sequence[str]) -> dict[str, Any]:
     config, device = setup.config.model_dump(mode="json"), setup.device
-    model_hash = setup.checkpoint.fingerprint()
+    model_hash, columns = setup.checkpoint.fingerprint(), setup.columns
     # All that can change a stored row. Batch settings and input.limit cannot.
     identity = {
         "job": setup.config.job.name,
         "model": {"hash": model_hash, "chat_template": _hash(setup.tokeniser.chat.source)},
-        "input": {"hash": source.fingerprint, "image": setup.columns.image, "id": setup.columns.id},
-        "prompt": {"text": setup.prompt.text, "system": setup.prompt.system},
+        "input": {
+            "hash": source.fingerprint,
+            "image": columns.image,
+            "id": columns.id,
+            "messages": columns.messages,
+        },
+        "prompt": {
+            "text": setup.prompt.text,
+            "system": setup.prompt.system,
+            "thinking": setup.config.prompt.thinking,
+        },
         "image": config["image"],
         "sampler": config["sampler"],
         "generation": config["generation"],
@@ -32,6 +41,7 @@ def make_record(setup: Setup, source: Source, warnings: Sequence[str]) -> dict[s
             "device": device.name if device.kind == "gpu" else "cpu",
             "kernels": device.kernels,
             "arithmetic": device.arithmetic,
+            "exact_weights": device.exact,
         },
     }
     return {
@@ -48,7 +58,7 @@ def make_record(setup: Setup, source: Source, warnings: Sequence[str]) -> dict[s
         "engine": setup.in_force(),
         "device": {"kind": device.kind, "name": device.name, "platform": platform.platform()},
         "versions": {"python": platform.python_version(), **dict(_versions())},
-        "warnings": list(warnings),
+        "warnings": [*warnings, *setup.warnings],
     }
 
 

@@ -1,21 +1,17 @@
 """Everything that can be checked and worked out before the weights load."""
 
+import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
 
-from mlx_batch.mlx_kernels.ops import PAGE_TOKENS
-from mlx_batch.pipeline.checkpoint.chat import ChatTemplate, stop_ids, template_source
-from mlx_batch.pipeline.checkpoint.files import find_checkpoint
-from mlx_batch.pipeline.checkpoint.tokenizer import load_tokenizer
-from mlx_batch.pipeline.checkpoint.weights import Weights
+from mlx_batch.pipeline.checkpoint.chat import ChatTemplate
+from mlx_batch.pipeline.checkpoint.find import find_checkpoint
 from mlx_batch.pipeline.config import Config
-from mlx_batch.pipeline.dataset.rows import NO_COLUMN, Columns
+from mlx_batch.pipeline.dataset.rows import NO_COLUMN, Columns, column_names
 from mlx_batch.pipeline.engine.engine import Engine
-from mlx_batch.pipeline.engine.pages import pages_for
-from mlx_batch.pipeline.engine.scheduler import Limits
 from mlx_batch.pipeline.engine.stopping import Stopper
 from mlx_batch.pipeline.errors import RowError, UsageError
 from mlx_batch.pipeline.models.architecture import Encoder
@@ -24,12 +20,11 @@ from mlx_batch.pipeline.models.families import describe
 from mlx_batch.pipeline.preprocess.prompt import PromptTemplate
 from mlx_batch.pipeline.preprocess.tokenise import PromptTokeniser
 from mlx_batch.pipeline.run.device import choose_device
+from mlx_batch.pipeline.run.memory import plan_memory
+from mlx_batch.pipeline.sampler.chain import token_biases
+from mlx_batch.pipeline.templates import read_template
 
-_CACHE_SHARE = 0.6  # Of the memory that the weights leave. The rest is for activations and images.
-_TYPICAL_ROW_TOKENS = 1024
-# On a CPU, encoding an image takes far longer than decoding its answer. More rows in flight would
-# gain almost nothing, and would hold every answer back until all their images were encoded.
-_MOST_PARALLEL, _MOST_PARALLEL_CPU_IMAGES = 64, 8
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,69 +32,110 @@ class Task:
     """What a job adds to its config."""
 
     needs_image: bool
+    takes_messages: bool
     read_answer: Callable[[str], str]
 
 
 class Setup:
     def __init__(self, config: Config, task: Task, schemas: Mapping[str, pa.Schema]) -> None:
         self.config, self.task = config, task
-        self.prompt = PromptTemplate(config.prompt, config.job.prompt)
-        self.columns = Columns(schemas, config.input, self.prompt.variables)
-        if task.needs_image and not self.columns.image:
-            raise UsageError(
-                f"job={config.job.name} needs images. Set input.image to the column that has them, "
-                f"out of: {', '.join(self.columns.names)}."
-            )
+        self.warnings: list[str] = []
+        self._read_columns(schemas)
         self.device = choose_device(config)
         self._read_model()
-        self.n_ctx = config.engine.n_ctx or self.architecture.text.context_tokens
-        if config.generation.max_tokens >= self.n_ctx:
-            raise UsageError(
-                f"generation.max_tokens={config.generation.max_tokens} leaves no room for a prompt "
-                f"in engine.n_ctx={self.n_ctx}."
-            )
+        self._read_chat()
+        token_biases(config.sampler, self.checkpoint.tokenizer)  # Refuses an unknown token.
         self._size_engine()
 
+    def _warn(self, message: str) -> None:
+        self.warnings.append(message)
+        log.warning("%s", message)
+
+    def _read_columns(self, schemas: Mapping[str, pa.Schema]) -> None:
+        config, names = self.config, column_names(schemas)
+        messages, default = config.input.messages, config.job.prompt
+        may_chat = self.task.takes_messages and config.prompt.text is config.prompt.file is None
+        if messages not in (None, NO_COLUMN) and not may_chat:
+            raise UsageError("input.messages needs job=generate, with no prompt.text or file.")
+        if messages is None and may_chat and "messages" in names:
+            messages, asks_prompt = "messages", "prompt" in names
+        else:
+            messages = None if messages == NO_COLUMN else messages
+            asks_prompt = messages is None
+        self.prompt = PromptTemplate(config.prompt, default if asks_prompt else None)
+        self.columns = Columns(schemas, config.input, self.prompt.variables, messages)
+        if self.task.needs_image and not self.columns.image:
+            raise UsageError(
+                f"job={config.job.name} needs images. Set input.image to the column that has them, "
+                f"out of: {', '.join(names)}."
+            )
+
     def _read_model(self) -> None:
-        model = self.config.model
-        self.checkpoint = find_checkpoint(model)
-        self.architecture = describe(self.checkpoint, self.config.image)
+        config, wants_images = self.config, self.columns.may_have_images
+        self.checkpoint = find_checkpoint(config.model, wants_images=wants_images)
+        self.architecture = describe(self.checkpoint, config.image)
         vision = self.architecture.vision
         if self.columns.image and not vision:
-            ignore = f", or set input.image={NO_COLUMN}" * (not self.task.needs_image)
+            why = self.checkpoint.why_no_images() or "reads only text. Choose a vision model."
+            ignore = f" To ignore the images, set input.image={NO_COLUMN}."
             raise UsageError(
-                f"The input has images in '{self.columns.image}', but {model.path} reads only "
-                f"text. Choose a vision model{ignore}."
+                f"The input has images in '{self.columns.image}', but {self.checkpoint.name} {why}"
+                + ignore * (not self.task.needs_image)
             )
-        tokenizer = load_tokenizer(self.checkpoint)
-        source = template_source(self.checkpoint, model.chat_template)
-        chat = ChatTemplate(source, tokenizer, takes_parts=vision is not None)
-        try:
-            self.stopper = Stopper(tokenizer, stop_ids(self.checkpoint, tokenizer, chat))
-        except RowError as error:
-            raise UsageError(str(error)) from None
+        self.two_way = bool(vision and vision.two_way_tokens)
+        for key, value in config.image:
+            if vision and value is not None and key not in vision.image_keys:
+                own = " and ".join(f"image.{each}" for each in vision.image_keys) or "one size"
+                self._warn(f"image.{key}={value} has no effect: this model takes {own}.")
+
+    def _read_chat(self) -> None:
+        checkpoint, file = self.checkpoint, self.config.model.chat_template
+        tokenizer = checkpoint.tokenizer
+        source, warning = checkpoint.chat_template()
+        if file:
+            source, warning = read_template(file, "model.chat_template"), None
+        if not source:
+            raise UsageError(
+                f"{checkpoint.name} has no chat template. Use an instruction-tuned model, or set "
+                "model.chat_template to a Jinja file."
+            )
+        if warning:
+            self._warn(warning)
+        text, vision = self.architecture.text, self.architecture.vision
         processor = vision.processor if vision else None
-        self.tokeniser = PromptTokeniser(
-            chat, tokenizer, processor, self.architecture.text.vocab_size
-        )
+        image = processor.printed if processor else None
+        try:
+            chat = ChatTemplate(source, tokenizer, image, self.config.prompt.thinking)
+            # The declared end tokens often leave out the end of a turn.
+            others = [tokenizer.token_id(tokenizer.named.get("eos_token", "")), chat.end_of_turn()]
+        except (RowError, UsageError) as error:
+            raise UsageError(f"{file or checkpoint.name}: {error}") from None
+        ends = frozenset(checkpoint.end_ids() + [index for index in others if index is not None])
+        self.stopper = Stopper(tokenizer, ends)
+        self.tokeniser = PromptTokeniser(chat, tokenizer, processor, text.vocab_size)
 
     def _size_engine(self) -> None:
-        engine, device = self.config.engine, self.device
-        self.weight_bytes = int(self.architecture.parameters * device.bytes_per_weight)
-        values = self.architecture.text.cache_values_per_token
-        self.page_bytes = PAGE_TOKENS * values * device.bytes_per_activation
-        pages = int(_CACHE_SHARE * (device.free_bytes - self.weight_bytes)) // self.page_bytes
-        if pages < 1:
+        engine, max_tokens = self.config.engine, self.config.generation.max_tokens
+        trained = self.architecture.text.context_tokens
+        self.n_ctx = engine.n_ctx or trained
+        if max_tokens >= self.n_ctx:
             raise UsageError(
-                f"The model needs {self.weight_bytes / 2**30:.1f} GiB in {device.arithmetic}, "
-                f"but the {device.kind} has {device.free_bytes / 2**30:.1f} GiB free."
+                f"generation.max_tokens={max_tokens} leaves no room for a prompt in "
+                f"engine.n_ctx={self.n_ctx}."
             )
-        slow_images = device.kind == "cpu" and self.columns.image
-        most = _MOST_PARALLEL_CPU_IMAGES if slow_images else _MOST_PARALLEL
-        fitting = pages // pages_for(min(self.n_ctx, _TYPICAL_ROW_TOKENS))
-        n_parallel = engine.n_parallel or max(1, min(most, fitting))
-        pages = min(pages, n_parallel * pages_for(self.n_ctx))
-        self.limits = Limits(engine.n_batch, engine.n_ubatch, n_parallel, pages, engine.share)
+        if self.n_ctx > trained:
+            self._warn(f"engine.n_ctx={self.n_ctx} is more than the model's trained {trained}.")
+        if not self.columns.may_have_images:
+            self.architecture = replace(self.architecture, vision=None)
+        self.memory = plan_memory(
+            self.checkpoint, self.architecture, self.device, engine, self.n_ctx
+        )
+        self.limits = self.memory.limits
+        if engine.n_ctx > self.memory.longest_row:
+            self._warn(
+                f"The free memory holds a row of {self.memory.longest_row} tokens, not "
+                f"engine.n_ctx={self.n_ctx}. A longer row will fail."
+            )
 
     def in_force(self) -> dict[str, Any]:
         """The engine's settings, with every automatic choice made."""
@@ -109,19 +145,20 @@ class Setup:
             "n_batch": limits.n_batch,
             "n_ubatch": limits.n_ubatch,
             "n_parallel": limits.n_parallel,
+            "swa": self.config.engine.swa,
             "share": limits.share,
             "device": device.kind,
             "kernels": device.kernels,
             "arithmetic": device.arithmetic,
             "threads": device.threads,
-            "cache_tokens": limits.pages * PAGE_TOKENS,
+            "longest_row_in_memory": self.memory.longest_row,
         }
 
     def load_model(self) -> tuple[Decoder, Encoder | None]:
-        weights = Weights(self.checkpoint.weight_files())
-        ops, vision = self.device.load_ops(), self.architecture.vision
-        encoder = vision.load(ops, weights) if vision and self.columns.image else None
-        return Decoder(ops, weights, self.architecture.text), encoder
+        weights, vision = self.checkpoint.weights(), self.architecture.vision
+        ops = self.device.load_ops()
+        decoder = Decoder(ops, weights, self.architecture.text)
+        return decoder, vision.load(ops, weights) if vision else None
 
     def load_engine(self) -> Engine:
         return Engine(*self.load_model(), self.stopper, self.limits)

@@ -7,6 +7,8 @@ import numpy as np
 
 from mlx_batch.mlx_kernels.ops import Array, Ops
 
+LARGEST = 1e18  # Logits stay within this, so that their differences and squares are finite.
+
 
 @dataclass(frozen=True, slots=True)
 class Candidates:
@@ -15,7 +17,7 @@ class Candidates:
     ops: Ops
     vocab_size: int
     logits: Array  # float32 [rows, n]
-    ids: Array | None = None  # [rows, n]; None while the columns are the whole vocabulary.
+    ids: Array = None  # [rows, n]; None while the columns are the whole vocabulary.
     ranked: bool = False  # Whether each row is in descending order.
 
     @property
@@ -43,8 +45,8 @@ class Candidates:
         """The k best, or all, in descending order."""
         width = self.logits.shape[1]
         k = min(k or width, width)
-        if self.ranked and k == width:
-            return self
+        if self.ranked and self.ids is not None:
+            return replace(self, logits=self.logits[:, :k], ids=self.ids[:, :k])
         return self.columns(self.ops.top_k(self.logits, k), ranked=True)
 
     def keep(self, mask: Array, *, prefix: bool = True) -> Self:

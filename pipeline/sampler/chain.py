@@ -1,6 +1,8 @@
 """Runs the stages that a config lists, in its order, and draws a token from what is left."""
 
 import hashlib
+import math
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -10,8 +12,11 @@ import numpy as np
 from mlx_batch.mlx_kernels.ops import Array, Ops
 from mlx_batch.pipeline.checkpoint.tokenizer import Tokenizer
 from mlx_batch.pipeline.config import SamplerConfig
-from mlx_batch.pipeline.sampler import penalties, truncation
+from mlx_batch.pipeline.errors import UsageError
+from mlx_batch.pipeline.sampler import mirostat, penalties, truncation
 from mlx_batch.pipeline.sampler.candidates import Candidates
+
+_BLOCK = 512
 
 
 class Draw(NamedTuple):
@@ -20,27 +25,69 @@ class Draw(NamedTuple):
     key: tuple[int, int]  # (row, item)
     step: int
     history: Sequence[int]
+    state: float | None = None  # What the sampler gave for the row's last token.
+
+
+def token_biases(config: SamplerConfig, tokenizer: Tokenizer) -> dict[int, float]:
+    """As in llama.cpp's server, a text stands for each of its tokens."""
+    biases: defaultdict[int, float] = defaultdict(float)
+    for token, bias in config.logit_bias:
+        if isinstance(token, int) and token >= tokenizer.size:
+            raise UsageError(
+                f"sampler.logit_bias has token {token}, but the last is {tokenizer.size - 1}."
+            )
+        for index in [token] if isinstance(token, int) else tokenizer.encode(token):
+            biases[index] += -math.inf if bias is False else bias
+    return biases
 
 
 class Sampler:
     def __init__(self, ops: Ops, config: SamplerConfig, tokenizer: Tokenizer) -> None:
         self._ops, self._config, self._tokenizer = ops, config, tokenizer
+        self._stages = config.stages
+        self._has_state = any(stage.startswith("mirostat") for stage in self._stages)
+        self._biases: Array = None
 
-    def __call__(self, logits: Array, draws: Sequence[Draw]) -> Array:
-        """float32 [rows, vocabulary] to token ids [rows], which stay on the device."""
-        xp = self._ops.xp
+    def __call__(self, logits: Array, draws: Sequence[Draw]) -> tuple[Array, Array | None]:
+        """float32 [rows, vocabulary] to token ids [rows] and any states, both on the device."""
         with np.errstate(all="ignore"):  # Dropped tokens are infinite on purpose.
-            c = self.candidates(logits, draws)
-            if c.logits.shape[1] > 1:
-                p = c.probabilities()
-                mass = xp.cumsum(p, axis=1)
-                reached = (mass > self._uniform(draws, "draw") * mass[:, -1:]) & (p > 0)
-                c = c.columns(xp.argmax(reached, axis=1, keepdims=True), ranked=True)
-        return c.top(1).ids[:, 0]  # type: ignore[index]  # `top` always sets the ids.
+            blocks = self._ops.row_blocks(*logits.shape)
+            tokens, states = zip(*(self._sample(logits[b], draws[b]) for b in blocks), strict=True)
+        join = self._ops.xp.concatenate
+        return join(list(tokens)), join(list(states)) if self._has_state else None
+
+    def _sample(self, logits: Array, draws: Sequence[Draw]) -> tuple[Array, Array | None]:
+        xp, config, c = self._ops.xp, self._config, self.candidates(logits, draws)
+        if c.logits.shape[1] == 1 and not self._has_state:
+            return c.columns(xp.zeros((len(draws), 1), xp.int32), ranked=True).ids[:, 0], None
+        p = c.probabilities()
+        column = self._draw(p, draws)
+        tokens = c.columns(column, ranked=True).ids[:, 0].astype(xp.int32)
+        if not self._has_state:
+            return tokens, None
+        surprise = -xp.log2(xp.take_along_axis(p, column, axis=1))
+        states = self._limits(draws) - config.mirostat_eta * (surprise - config.mirostat_tau)
+        return tokens, states[:, 0]
+
+    def _draw(self, p: Array, draws: Sequence[Draw]) -> Array:
+        """A column for each row, [rows, 1]."""
+        xp, (rows, width) = self._ops.xp, p.shape
+
+        def choose(weights: Array, purpose: str) -> Array:
+            mass = xp.cumsum(weights, axis=1)
+            reached = (mass > self._uniform(draws, purpose) * mass[:, -1:]) & (weights > 0)
+            return xp.argmax(reached, axis=1, keepdims=True)
+
+        if width <= _BLOCK:
+            return choose(p, "draw")
+        # A block first. One running sum in float32 would be slower, and would lose the tail.
+        blocks = xp.pad(p, [(0, 0), (0, -width % _BLOCK)]).reshape(rows, -1, _BLOCK)
+        block = choose(blocks.sum(axis=2), "block")
+        return block * _BLOCK + choose(blocks[xp.arange(rows), block[:, 0]], "draw")
 
     def candidates(self, logits: Array, draws: Sequence[Draw]) -> Candidates:
         c = Candidates(self._ops, logits.shape[1], logits)
-        for stage in self._config.chain:
+        for stage in self._stages:
             c = self._apply(stage, c, draws)
         return c
 
@@ -49,6 +96,8 @@ class Sampler:
         min_keep = min(max(1, config.min_keep), c.vocab_size)  # Never 0: a row needs a candidate.
         sizes = config.repeat_penalty, config.frequency_penalty, config.presence_penalty
         match stage:
+            case "logit_bias" if config.logit_bias:
+                return penalties.biased(c, self._bias_vector(c.vocab_size))
             case "penalties" if config.repeat_last_n and sizes != (1, 0, 0):
                 return penalties.repetition(c, [draw.history for draw in draws], config)
             case "dry" if config.dry_multiplier and config.dry_penalty_last_n:
@@ -68,9 +117,30 @@ class Sampler:
             case "xtc" if config.xtc_probability > 0 and config.xtc_threshold <= 0.5:
                 chosen = self._uniform(draws, "xtc") < config.xtc_probability
                 return truncation.exclude_top_choices(c, chosen, config.xtc_threshold, min_keep)
-            case "temperature":
+            case "temperature" if config.dynatemp_range > 0 and not self._has_state:
+                return truncation.dynamic_temperature(
+                    c, config.temperature, config.dynatemp_range, config.dynatemp_exponent
+                )
+            case "temperature" if config.temperature != 1:
                 return truncation.temperature(c, config.temperature)
+            case "mirostat":
+                return mirostat.version_1(c, self._limits(draws))
+            case "mirostat_v2":
+                return mirostat.version_2(c, self._limits(draws))
         return c  # The stage's parameters switch it off.
+
+    def _limits(self, draws: Sequence[Draw]) -> Array:
+        first = 2 * self._config.mirostat_tau
+        limits = [[first if draw.state is None else draw.state] for draw in draws]
+        return self._ops.array(np.array(limits, np.float32))
+
+    def _bias_vector(self, size: int) -> Array:
+        if self._biases is None:
+            biases = np.zeros(max(size, self._tokenizer.size), np.float32)
+            for token, bias in token_biases(self._config, self._tokenizer).items():
+                biases[token] = bias
+            self._biases = self._ops.array(biases[:size])
+        return self._biases
 
     def _uniform(self, draws: Sequence[Draw], purpose: str) -> Array:
         """[rows, 1] in [0, 1): a hash of the seed, row, item and step, so there is no state."""

@@ -1,17 +1,28 @@
-"""The stages that lower the logits of tokens by a row's history: its text prompt and answer."""
+"""The stages that change the logits of tokens by a list, or by a row's history.
+
+The history is the prompt's text and the answer so far. A penalty never drops a token.
+"""
 
 import math
 from collections import Counter
 from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from mlx_batch.mlx_kernels.ops import Array
 from mlx_batch.pipeline.config import SamplerConfig
-from mlx_batch.pipeline.sampler.candidates import Candidates
+from mlx_batch.pipeline.sampler.candidates import LARGEST, Candidates
 
 Histories = Sequence[Sequence[int]]
-_LARGEST = 1e18  # Penalised logits stay finite, even after a temperature: a penalty drops no token.
+
+
+def biased(c: Candidates, biases: Array) -> Candidates:
+    """biases: [vocabulary]. A ban on all that a row has left is not obeyed."""
+    xp = c.ops.xp
+    logits = c.logits + (biases if c.ids is None else biases[c.ids])
+    some_left = logits.max(axis=1, keepdims=True) > -np.inf
+    return replace(c, logits=xp.where(some_left, logits, c.logits), ranked=False)
 
 
 def repetition(c: Candidates, histories: Histories, config: SamplerConfig) -> Candidates:
@@ -28,7 +39,7 @@ def dry(
     c: Candidates, histories: Histories, config: SamplerConfig, breakers: Container[int]
 ) -> Candidates:
     """Penalise each token that would extend a repetition, exponentially in its length."""
-    most = math.log(_LARGEST) / math.log(config.dry_base) if config.dry_base > 1 else 0
+    most = math.log(LARGEST) / math.log(config.dry_base) if config.dry_base > 1 else 0
     penalties = [
         {
             token: config.dry_multiplier * config.dry_base ** min(excess, most)
@@ -70,15 +81,14 @@ def _adjusted(
 ) -> Candidates:
     """Apply `change(logit, amount)` to the tokens that each row lists, and touch no others."""
     entries = [(row, *entry) for row, listed in enumerate(amounts) for entry in listed.items()]
+    entries = [entry for entry in entries if entry[1] < c.vocab_size]  # A prompt may hold filler.
     if not entries:
         return c
     xp, table = c.ops.xp, np.array(entries)
     rows, tokens = (c.ops.array(column.astype(np.int32)) for column in table.T[:2])
     logits = c.by_token()
     before = logits[rows, tokens]
-    after = xp.clip(
-        change(before, c.ops.array(table[:, 2].astype(np.float32))), -_LARGEST, _LARGEST
-    )
+    after = xp.clip(change(before, c.ops.array(table[:, 2].astype(np.float32))), -LARGEST, LARGEST)
     logits[rows, tokens] = xp.where(before > -np.inf, after, before)
     if c.ids is not None:
         logits = xp.take_along_axis(logits, c.ids, axis=1)

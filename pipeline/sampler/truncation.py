@@ -7,7 +7,9 @@ import math
 from dataclasses import replace
 
 from mlx_batch.mlx_kernels.ops import Array
-from mlx_batch.pipeline.sampler.candidates import Candidates
+from mlx_batch.pipeline.sampler.candidates import LARGEST, Candidates
+
+_COLDEST, _HOTTEST = 1e-20, 1e20  # Past these the outcome is the same.
 
 
 def top_n_sigma(c: Candidates, n: float) -> Candidates:
@@ -70,7 +72,21 @@ def exclude_top_choices(
 
 
 def temperature(c: Candidates, value: float) -> Candidates:
-    if value == 0:
-        return c.top(1)
-    # Past these bounds the outcome is the same, and the division would overflow.
-    return replace(c, logits=c.logits / min(max(value, 1e-20), 1e20))
+    return c.top(1) if value == 0 else _divided(c, min(max(value, _COLDEST), _HOTTEST))
+
+
+def dynamic_temperature(c: Candidates, value: float, spread: float, exponent: float) -> Candidates:
+    """Within `spread` of the value: the hotter, the nearer the entropy is to its most."""
+    xp, p = c.ops.xp, c.probabilities()
+    entropy = -xp.where(p > 0, p * xp.log(p), 0).sum(axis=1, keepdims=True)
+    count = xp.maximum(c.alive.astype(xp.float32).sum(axis=1, keepdims=True), 2)
+    low, high = min(max(0, value - spread), _HOTTEST), min(value + spread, _HOTTEST)
+    heat = low + (high - low) * (xp.abs(entropy) / xp.log(count)) ** exponent
+    return _divided(c, xp.clip(heat, _COLDEST, _HOTTEST))
+
+
+def _divided(c: Candidates, heat: Array) -> Candidates:
+    """The scale is kept, as a later penalty depends on it, unless the best would overflow."""
+    best = c.best
+    shift = c.ops.xp.where(c.ops.xp.abs(best / heat) < LARGEST, 0, best)
+    return replace(c, logits=(c.logits - shift) / heat)

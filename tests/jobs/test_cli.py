@@ -63,7 +63,7 @@ def test_failed_rows_give_exit_3_and_show_in_the_summary(command):
         ("sampler.chain=top_k;temprature", "Did you mean 'temperature'?"),
         ("sampler=llama", "Did you mean 'llama_cpp'?"),
         ("model=org/name", "model.path=org/name"),
-        ("model.path=/absent/model", "neither a folder nor a Hub name"),
+        ("model.path=/absent/model", "is not a file, a folder or a Hub name"),
         ("model.path=.", "has no config.json"),
         ("input.path=absent.parquet", "there is no file or folder absent.parquet"),
         ("input.path=notes.txt", "as Parquet"),

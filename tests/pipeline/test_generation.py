@@ -68,7 +68,7 @@ def test_logits_that_are_not_finite_fail_their_row_alone(answers, tmp_path, kern
     ("settings", "message"),
     [
         ({"model_type": "mamba"}, "'mamba' model, which is not supported"),
-        ({"hidden_size": 64}, "config.json calls for"),
+        ({"hidden_size": 64}, "settings call for"),
         ({"hidden_size": "big"}, "hidden_size is 'big'"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
         ({"hidden_act": "relu9"}, "activation function 'relu9'"),

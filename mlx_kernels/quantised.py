@@ -1,0 +1,127 @@
+"""Matrices on the host, in the quantised form that their file has."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+HostArray: TypeAlias = NDArray[Any]
+_PIECE_VALUES = 1 << 19
+
+
+class Codes(NamedTuple):
+    """Weights that are exactly scale * code + bias, with a scale and a bias for each group."""
+
+    codes: HostArray  # uint8 [rows, groups, group]
+    scales: HostArray  # float32 [rows, groups]
+    biases: HostArray
+
+
+@dataclass(frozen=True, slots=True)
+class Format:
+    """The functions take a matrix's arrays, or some rows of them."""
+
+    name: str
+    stored_bits: float  # For each weight, scales included.
+    floats: Callable[..., HostArray]
+    # Only for a format that has an exact affine form:
+    codes: Callable[..., Codes] | None = None
+    bits: int = 0
+    group: int = 32
+    native: bool = False  # The arrays are MLX's own: packed codes, scales and biases.
+
+
+@dataclass(frozen=True, slots=True)
+class Quantised:
+    """It has what an array has for taking rows and reading them as floats."""
+
+    format: Format
+    arrays: tuple[HostArray, ...]  # Each has one row for each row of the matrix.
+    columns: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self), self.columns
+
+    def __len__(self) -> int:
+        return len(self.arrays[0])
+
+    def __getitem__(self, rows: HostArray | slice) -> Self:
+        return replace(self, arrays=tuple(array[rows] for array in self.arrays))
+
+    def astype(self, dtype: DTypeLike) -> HostArray:
+        return self.format.floats(*self.arrays).reshape(self.shape).astype(dtype, copy=False)
+
+    def codes(self) -> Codes:
+        assert self.format.codes is not None
+        return self.format.codes(*self.arrays)
+
+
+Matrix: TypeAlias = HostArray | Quantised
+
+
+def format_of(matrix: Matrix) -> Format | None:
+    return matrix.format if isinstance(matrix, Quantised) else None
+
+
+def stacked(matrices: Sequence[Matrix]) -> Matrix:
+    """One above another. Formats that differ meet in floats."""
+    if len(matrices) == 1:
+        return matrices[0]
+    kinds = [each for each in matrices if isinstance(each, Quantised)]
+    if len(kinds) == len(matrices) and len({each.format for each in kinds}) == 1:
+        arrays = zip(*(each.arrays for each in kinds), strict=True)
+        return replace(kinds[0], arrays=tuple(map(np.concatenate, arrays)))
+    floats = [m.astype(np.float32) if isinstance(m, Quantised) else m for m in matrices]
+    return np.concatenate(floats)
+
+
+def in_pieces(rows: int, row_values: int) -> Iterator[slice]:
+    """Slices of rows that are small enough to convert in the processor's cache."""
+    step = max(1, _PIECE_VALUES // row_values)
+    return (slice(start, start + step) for start in range(0, rows, step))
+
+
+@cache
+def mlx_affine(bits: int, group: int) -> Format:
+    def codes(words: HostArray, scales: HostArray, biases: HostArray) -> Codes:
+        values = unpack_codes(words, bits).reshape(*scales.shape, group)
+        return Codes(values, scales.astype(np.float32), biases.astype(np.float32))
+
+    def floats(*arrays: HostArray) -> HostArray:
+        values, scales, biases = codes(*arrays)
+        return np.asarray(values * scales[..., None] + biases[..., None])
+
+    return Format(f"{bits}-bit", bits + 32 / group, floats, codes, bits, group, native=True)
+
+
+def pack_codes(codes: HostArray, bits: int) -> HostArray:
+    """uint8 [rows, ...] to MLX's uint32 [rows, words]: a stream of bits, the lowest first."""
+    eights: HostArray = np.ascontiguousarray(codes).reshape(-1).view(np.uint64)
+    for lane in (8, 16, 32) if bits < 8 else ():  # Each step joins neighbouring lanes.
+        used, low = bits * lane // 8, _low_bits(bits, lane)
+        eights = (eights & low) | ((eights >> lane) & low) << used
+    return _first_bytes(eights, bits).copy().view(np.uint8).view(np.uint32).reshape(len(codes), -1)
+
+
+def unpack_codes(words: HostArray, bits: int) -> HostArray:
+    """The reverse of `pack_codes`, giving [rows, codes]."""
+    packed = np.ascontiguousarray(words).reshape(-1).view(np.uint8).view(f"V{bits}")
+    eights: HostArray = np.zeros(len(packed), np.uint64)
+    _first_bytes(eights, bits)[:] = packed
+    for lane in (32, 16, 8) if bits < 8 else ():
+        used, low = bits * lane // 8, _low_bits(bits, lane)
+        eights = (eights & low) | ((eights >> used) & low) << lane
+    return eights.view(np.uint8).reshape(len(words), -1)
+
+
+def _low_bits(bits: int, lane: int) -> int:
+    """A mask of the bits that codes fill in every other lane."""
+    return sum(((1 << bits * lane // 8) - 1) << start for start in range(0, 64, 2 * lane))
+
+
+def _first_bytes(eights: HostArray, count: int) -> HostArray:
+    return np.ndarray(eights.shape, f"V{count}", eights, strides=(8,))

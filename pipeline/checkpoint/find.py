@@ -1,0 +1,86 @@
+"""From `model.path` and `model.mmproj` to a checkpoint."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from mlx_batch.pipeline.checkpoint.base import Checkpoint
+from mlx_batch.pipeline.checkpoint.folder import SETTINGS_FILES, FolderCheckpoint
+from mlx_batch.pipeline.checkpoint.hub import hub_snapshot, local_snapshot
+from mlx_batch.pipeline.config import ModelConfig
+from mlx_batch.pipeline.errors import UsageError
+
+# owner/name, and then perhaps :QUANTISATION or /FILE.gguf
+_HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?<!\.gguf)(?::([\w./-]+)|/(.+\.gguf))?")
+_PART = re.compile(r"-\d{5}(-of-\d{5}\.gguf)$")
+_USUAL_MODELS, _USUAL_MMPROJS = ("Q4_K_M", "Q8_0"), ("F16", "BF16", "F32", "Q8_0")
+
+
+def find_checkpoint(config: ModelConfig, *, wants_images: bool) -> Checkpoint:
+    path, tag = Path(config.path).expanduser(), None
+    if path.is_file():
+        if path.suffix in (".safetensors", ".json"):
+            raise UsageError(f"model.path: {path} is one file of a checkpoint. Give its folder.")
+        # An mmproj is never guessed: a neighbour's could fit in shape, and give wrong answers.
+        return _open_gguf(path, _local_mmproj(config.mmproj, path.parent), None)
+    if path.is_dir():
+        snapshot = local_snapshot(path)
+    elif name := _HUB_NAME.fullmatch(config.path):
+        tag = name[2] or name[3]
+        snapshot = hub_snapshot(name[1], config.revision, [] if tag else SETTINGS_FILES)
+    else:
+        raise UsageError(f"model.path: {config.path} is not a file, a folder or a Hub name.")
+
+    ggufs = [name for name in snapshot.files if name.lower().endswith(".gguf")]
+    if not tag and (not ggufs or any(name.endswith(".safetensors") for name in snapshot.files)):
+        if config.mmproj:
+            raise UsageError(f"model.mmproj goes with a GGUF model, which {config.path} is not.")
+        return FolderCheckpoint(config.path, snapshot)
+
+    mmprojs = [name for name in ggufs if "mmproj" in name.lower()]
+    models = [name for name in ggufs if name not in mmprojs]
+    # A repository holds one model in several sizes. A folder may hold anything.
+    usual = (_USUAL_MODELS, _USUAL_MMPROJS) if snapshot.repository else ((), ())
+    parts = _choose(models, tag, usual[0], f"model.path: {config.path}")
+    if config.mmproj and (not snapshot.repository or Path(config.mmproj).expanduser().exists()):
+        mmproj = _local_mmproj(config.mmproj, path)
+    elif config.mmproj or (wants_images and mmprojs):
+        wanted = _choose(mmprojs, config.mmproj, usual[1], f"model.mmproj: {config.path}")
+        mmproj = snapshot.fetch(wanted)[0]
+    else:
+        mmproj = None
+    return _open_gguf(snapshot.fetch(parts)[0], mmproj, snapshot.revision)
+
+
+def _open_gguf(path: Path, mmproj: Path | None, revision: str | None) -> Checkpoint:
+    from mlx_batch.pipeline.checkpoint.gguf.model import GgufCheckpoint  # Slow to import.
+
+    return GgufCheckpoint(path, mmproj, revision)
+
+
+def _local_mmproj(name: str | None, beside: Path) -> Path | None:
+    if name is None:
+        return None
+    for path in Path(name).expanduser(), beside / name:
+        if path.is_file():
+            return path
+    raise UsageError(f"model.mmproj: there is no file {name}.")
+
+
+def _choose(files: Sequence[str], tag: str | None, usual: Sequence[str], where: str) -> list[str]:
+    """The file, or the parts of one, that a name or a quantisation picks out."""
+    wholes: dict[str, list[str]] = {}
+    for name in files:
+        wholes.setdefault(_PART.sub(".gguf", name), []).append(name)
+    for wanted in [tag] if tag else usual:
+        ending = re.compile(rf"(^|[-./]){re.escape(_PART.sub('', wanted))}(\.gguf)?$", re.I)
+        # The shortest, so that Q4_K_XL is not taken for UD-Q4_K_XL where there are both.
+        found = sorted(filter(ending.search, wholes), key=len)
+        if len(found) == 1 or (found and len(found[0]) < len(found[1])):
+            return wholes[found[0]]
+    if not tag and len(wholes) == 1:
+        return next(iter(wholes.values()))
+    wanted = (
+        f"no single GGUF file for '{tag}'" if tag else "no one GGUF file that is the clear choice"
+    )
+    raise UsageError(f"{where} has {wanted}. Name one of: {', '.join(wholes) or 'none'}.")

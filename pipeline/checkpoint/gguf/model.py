@@ -1,0 +1,48 @@
+"""A GGUF model and its mmproj, as a checkpoint."""
+
+from functools import cached_property
+from pathlib import Path
+
+from mlx_batch.pipeline.checkpoint.base import Checkpoint, file_stamps
+from mlx_batch.pipeline.checkpoint.formats import usual_template
+from mlx_batch.pipeline.checkpoint.gguf import settings, tensors, vocabulary
+from mlx_batch.pipeline.checkpoint.gguf.reader import read_gguf
+from mlx_batch.pipeline.checkpoint.tokenizer import Tokenizer
+from mlx_batch.pipeline.checkpoint.weights import Weights
+
+
+class GgufCheckpoint(Checkpoint):
+    def __init__(self, path: Path, mmproj: Path | None, revision: str | None) -> None:
+        self._model = read_gguf(path)
+        text = settings.text_config(self._model)
+        self._mmproj = read_gguf(mmproj) if mmproj else None
+        self.name, self.revision, self.config, self.processor = str(path), revision, text, {}
+        if self._mmproj:
+            self.config, self.processor = settings.vision_settings(self._mmproj, self._model, text)
+        self._weights = tensors.open_weights(self._model, self._mmproj, text["head_dim"])
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return vocabulary.read_tokenizer(self._model)
+
+    def chat_template(self) -> tuple[str | None, str | None]:
+        if source := self._model.get("tokenizer.chat_template", str, ""):
+            return source, None
+        name, source = usual_template(self.tokenizer)
+        return source, f"{self.name} has no chat template, so the usual {name} format is used."
+
+    def end_ids(self) -> list[int]:
+        return vocabulary.end_ids(self._model, self.tokenizer)
+
+    def weights(self) -> Weights:
+        return self._weights
+
+    def why_no_images(self) -> str | None:
+        if self.config["model_type"] in ("gemma2", "qwen3"):
+            return None
+        beside = sorted(map(str, self._model.path.parent.glob("*mmproj*.gguf")))
+        found = f" Beside it: {', '.join(beside)}." if beside else ""
+        return f"has no mmproj, which holds the vision model. Set model.mmproj to that file.{found}"
+
+    def fingerprint(self) -> str:
+        return file_stamps(self._weights.paths())

@@ -1,0 +1,128 @@
+"""Tensors in safetensors files: floats, or quantised as MLX's tools write them."""
+
+from collections.abc import Mapping
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from mlx_batch.mlx_kernels.quantised import Format, HostArray, Quantised, mlx_affine, unpack_codes
+from mlx_batch.pipeline.checkpoint.weights import Stored, Weights
+from mlx_batch.pipeline.errors import UsageError
+
+_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+# Where each part has been put, by versions of transformers and by MLX's tools. The first that a
+# checkpoint has is taken.
+_PLACES = {
+    "text": (
+        *("model.language_model", "model.text_model", "language_model.model"),
+        *("language_model", "model"),
+    ),
+    "lm_head": ("language_model.lm_head", "lm_head"),
+    "vision": (
+        *("model.vision_tower.vision_model", "vision_tower.vision_model", "model.vision_tower"),
+        *("vision_tower", "model.visual", "visual", "model.vision_model", "vision_model"),
+    ),
+    "projector": (
+        *("model.multi_modal_projector", "multi_modal_projector", "model.connector", "connector"),
+    ),
+}
+# MLX's modes other than affine: the types of a value and of a scale, and the group.
+_SMALL_FLOATS = {
+    "mxfp4": (ml_dtypes.float4_e2m1fn, ml_dtypes.float8_e8m0fnu, 32),
+    "mxfp8": (ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu, 32),
+    "nvfp4": (ml_dtypes.float4_e2m1fn, ml_dtypes.float8_e4m3fn, 16),
+}
+
+
+def read_quantization(config: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    settings = config.get("quantization") or config.get("quantization_config") or {}
+    if not isinstance(settings, dict) or "quant_method" in settings:
+        method = settings["quant_method"] if isinstance(settings, dict) else settings
+        raise UsageError(
+            f"{name} is quantised by '{method}', which is not supported. Use its float, MLX or "
+            "GGUF weights."
+        )
+    return settings
+
+
+def stated_format(settings: Mapping[str, Any], name: str) -> Format | None:
+    if not settings:
+        return None
+    mode = settings.get("mode", "affine")
+    bits, group = settings.get("bits"), settings.get("group_size")
+    if mode in _SMALL_FLOATS:
+        return _small_floats(mode)
+    if mode != "affine" or bits not in (2, 3, 4, 5, 6, 8) or group not in (32, 64, 128):
+        raise UsageError(f"{name} has {bits}-bit '{mode}' groups of {group}: not supported.")
+    return mlx_affine(bits, group)
+
+
+@cache
+def _small_floats(mode: str) -> Format:
+    value_type, scale_type, group = _SMALL_FLOATS[mode]
+    bits = 4 if mode.endswith("4") else 8
+
+    def floats(words: HostArray, scales: HostArray) -> HostArray:
+        values = unpack_codes(words, bits).view(value_type).astype(np.float32)
+        factors = scales.view(scale_type).astype(np.float32)
+        return np.asarray(values.reshape(*scales.shape, group) * factors[..., None])
+
+    return Format(mode, bits + 8 / group, floats, group=group)
+
+
+def open_weights(paths: list[Path], quantization: Mapping[str, Any]) -> Weights:
+    plain: dict[str, Stored] = {}
+    types = {}
+    for path in paths:
+        try:
+            with safe_open(path, "numpy") as file:
+                for name in file.keys():  # noqa: SIM118 (It is not a mapping.)
+                    header = file.get_slice(name)
+                    shape, types[name] = tuple(header.get_shape()), header.get_dtype()
+                    plain[name] = Stored(path, shape, None, partial(_read, path, name))
+        except (SafetensorError, OSError) as error:
+            raise UsageError(f"{path} is damaged or cut off: {error}.") from None
+
+    tensors = {name: stored for name, stored in plain.items() if types[name] in _FLOAT_TYPES}
+    for module in (name.removesuffix(".scales") for name in plain if name.endswith(".scales")):
+        if types.get(f"{module}.weight") == "U32":
+            tensors[f"{module}.weight"] = _quantised(module, plain, quantization)
+    places = {
+        part: next((p for p in known if any(n.startswith(f"{p}.") for n in plain)), known[-1])
+        for part, known in _PLACES.items()
+    }
+
+    def stored_name(name: str) -> str:
+        part, _, rest = name.partition(".")
+        return f"{places[part]}.{rest}"
+
+    return Weights(tensors, stored_name, str(paths[0].parent))
+
+
+def _quantised(module: str, plain: Mapping[str, Stored], settings: Mapping[str, Any]) -> Stored:
+    words, own = plain[f"{module}.weight"], settings.get(module)
+    kind = stated_format(own if isinstance(own, dict) else settings, str(words.path))
+    names = [f"{module}.scales", *[f"{module}.biases"] * bool(kind and kind.bits)]
+    others = [plain[name] for name in names if name in plain]
+    if kind and len(others) == len(names) and len(words.shape) == 2:
+        rows, groups = words.shape[0], words.shape[1] * 32 / int(kind.bits or kind.stored_bits)
+        groups /= kind.group
+        if all(each.shape == (rows, groups) for each in others):
+            columns, parts = int(groups) * kind.group, [words, *others]
+
+            def read() -> Quantised:
+                return Quantised(kind, tuple(each.floats() for each in parts), columns)
+
+            return Stored(words.path, (rows, columns), kind, read)
+    raise UsageError(f"{module} in {words.path} is not quantised as config.json says.")
+
+
+def _read(path: Path, name: str) -> HostArray:
+    # Opened for each tensor: pages of a mapping that stays open count as our memory.
+    with safe_open(path, "numpy") as file:
+        tensor: HostArray = file.get_tensor(name)
+    return tensor

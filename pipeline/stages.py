@@ -1,0 +1,66 @@
+"""The names of the sampler's stages and parameters, which are llama.cpp's."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from mlx_batch.pipeline.errors import suggestion
+
+STAGE_PARAMETERS = {
+    "logit_bias": ("logit_bias",),
+    "penalties": ("repeat_last_n", "repeat_penalty", "frequency_penalty", "presence_penalty"),
+    "dry": (
+        "dry_multiplier",
+        "dry_base",
+        "dry_allowed_length",
+        "dry_penalty_last_n",
+        "dry_sequence_breakers",
+    ),
+    "top_n_sigma": ("top_n_sigma",),
+    "top_k": ("top_k",),
+    "tfs_z": ("tfs_z",),
+    "typ_p": ("typical_p",),
+    "top_p": ("top_p",),
+    "min_p": ("min_p",),
+    "xtc": ("xtc_probability", "xtc_threshold"),
+    "temperature": ("temperature", "dynatemp_range", "dynatemp_exponent"),
+    "mirostat": ("mirostat_tau", "mirostat_eta"),
+    "mirostat_v2": ("mirostat_tau", "mirostat_eta"),
+}
+# Names are compared without their dashes and underscores.
+_SPELLINGS = {stage.replace("_", ""): stage for stage in STAGE_PARAMETERS} | {
+    **dict.fromkeys(("typ", "typical", "typicalp"), "typ_p"),
+    **{"tfs": "tfs_z", "nucleus": "top_p", "temp": "temperature"},
+}
+_LETTERS = {
+    **{"e": "penalties", "d": "dry", "s": "top_n_sigma", "k": "top_k", "f": "tfs_z"},
+    **{"y": "typ_p", "p": "top_p", "m": "min_p", "x": "xtc", "t": "temperature"},
+}
+
+
+def stage_names(chain: tuple[str, ...]) -> tuple[str, ...]:
+    names = [name.strip() for part in chain for name in part.split(";") if name.strip()]
+    stages = []
+    for name in names:
+        if stage := _SPELLINGS.get(re.sub("[-_]", "", name.lower())):
+            stages.append(stage)
+        elif len(names) == 1 and len(set(name) & set(_LETTERS)) == len(name):
+            stages += [_LETTERS[letter] for letter in name]
+        else:
+            raise ValueError(f"there is no stage '{name}'. {suggestion(name, STAGE_PARAMETERS)}")
+    return tuple(stages)
+
+
+def bias_pairs(given: Any) -> Any:
+    """(token, bias) from a mapping, from pairs, or from texts such as 15043+1 and 15043-inf."""
+    if isinstance(given, Mapping):  # JSON's keys are all strings.
+        given = [(int(k) if str(k).isdecimal() else k, bias) for k, bias in given.items()]
+    pairs = []
+    for entry in [given] if isinstance(given, str) else given or ():
+        match = re.fullmatch(r"(\d+)([+-].+)", entry) if isinstance(entry, str) else None
+        pair = (int(match[1]), float(match[2])) if match else entry
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            raise ValueError("write it as {15043: 1.5, 2: -inf}")
+        pairs.append((pair[0], False if pair[1] in (-math.inf, "-inf") else pair[1]))
+    return pairs
