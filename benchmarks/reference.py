@@ -15,16 +15,37 @@ class Expected:
     logprobs: np.ndarray  # [answer tokens, vocabulary]
 
 
+class StillsProcessor(transformers.Qwen3VLProcessor):
+    """Without the part for video, which needs torchvision."""
+
+    def __init__(self, image_processor=None, tokenizer=None, chat_template=None, **_):
+        super().__init__(image_processor, tokenizer, None, chat_template)
+
+
 class Reference:
     def __init__(self, path: str) -> None:
-        self.has_vision = hasattr(transformers.AutoConfig.from_pretrained(path), "vision_config")
+        config = transformers.AutoConfig.from_pretrained(path)
+        self.has_vision = hasattr(config, "vision_config")
         if self.has_vision:
             kind = transformers.AutoModelForImageTextToText
-            self.processor = transformers.AutoProcessor.from_pretrained(path, backend="pil")
+            reader = (
+                StillsProcessor if config.model_type == "qwen3_vl" else transformers.AutoProcessor
+            )
+            self.processor = reader.from_pretrained(path, backend="pil")
         else:
             kind = transformers.AutoModelForCausalLM
             self.processor = transformers.AutoTokenizer.from_pretrained(path)
-        self.model = kind.from_pretrained(path, dtype=torch.float32)
+        # The fused attention has no soft cap.
+        how = "eager" if config.model_type == "gemma2" else "sdpa"
+        self.model, report = kind.from_pretrained(
+            path, dtype=torch.float32, attn_implementation=how, output_loading_info=True
+        )
+        assert not any(report.values()), report
+        self.model.generation_config = transformers.GenerationConfig()  # No end token, no sampling.
+        self._filler = None
+        if config.model_type.startswith("gemma3"):
+            real = len(getattr(self.processor, "tokenizer", self.processor)) - self.has_vision
+            self._filler = list(range(real, config.get_text_config().vocab_size)) or None
 
     def answer(
         self, text: str, images: list[Image.Image], tokens: int, longest_edge: int | None = None
@@ -37,20 +58,23 @@ class Reference:
         )
         if self.has_vision:
             size = {"size": {"longest_edge": longest_edge}} if longest_edge else {}
+            has_bos = prompt.startswith(self.processor.tokenizer.bos_token or "")
             inputs = self.processor(
-                text=prompt, images=images or None, images_kwargs=size, return_tensors="pt"
+                text=prompt,
+                images=images or None,
+                images_kwargs=size,
+                add_special_tokens=not has_bos,
+                return_tensors="pt",
             )
         else:
             inputs = self.processor(prompt, add_special_tokens=False, return_tensors="pt")
-
-        prompt_ids, token_ids, logprobs = inputs["input_ids"][0].tolist(), [], []
-        with torch.inference_mode():
-            for _ in range(tokens):
-                output = self.model(**inputs, use_cache=True, logits_to_keep=1)
-                logprobs.append(output.logits[0, -1].double().log_softmax(-1).numpy())
-                token_ids.append(int(logprobs[-1].argmax()))
-                inputs = {
-                    "input_ids": torch.tensor([token_ids[-1:]]),
-                    "cache": output.cache,
-                }
-        return Expected(prompt_ids, token_ids, np.stack(logprobs))
+        output = self.model.generate(
+            **inputs,
+            max_new_tokens=tokens,
+            suppress_tokens=self._filler,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        logprobs = torch.cat(output.logits).double().log_softmax(-1).numpy()
+        token_ids = output.sequences[0, -tokens:].tolist()
+        return Expected(inputs["input_ids"][0].tolist(), token_ids, logprobs)

@@ -1,4 +1,5 @@
 import sys
+import tarfile
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +11,7 @@ import pytest
 import mlx_batch
 from mlx_batch.jobs import cli
 from mlx_batch.mlx_kernels.definition import MlxOps
+from tests.converted import archive
 from tests.tiny.families import FAMILIES
 
 
@@ -22,6 +24,19 @@ def in_empty_folder(tmp_path, monkeypatch):
 def tiny(tmp_path_factory):
     """The folder of a family's tiny checkpoint. Tests must not change it."""
     return cache(lambda family: FAMILIES[family]().write(tmp_path_factory.mktemp(family)))
+
+
+@pytest.fixture(scope="session")
+def converted(tmp_path_factory):
+    """The folder of a converted tiny checkpoint. Tests must not change it."""
+
+    @cache
+    def unpack(name):
+        with tarfile.open(archive(name)) as file:
+            file.extractall(folder := tmp_path_factory.mktemp(name), filter="data")
+        return folder
+
+    return unpack
 
 
 @pytest.fixture

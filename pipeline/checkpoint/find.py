@@ -18,11 +18,14 @@ _USUAL_MODELS, _USUAL_MMPROJS = ("Q4_K_M", "Q8_0"), ("F16", "BF16", "F32", "Q8_0
 
 def find_checkpoint(config: ModelConfig, *, wants_images: bool) -> Checkpoint:
     path, tag = Path(config.path).expanduser(), None
+    # A type only chooses where there is a choice, so a preset's does not hinder another model.path.
+    mmproj_type = config.mmproj if str(config.mmproj).upper() in _USUAL_MMPROJS else None
+    mmproj_name = None if mmproj_type else config.mmproj
     if path.is_file():
         if path.suffix in (".safetensors", ".json"):
             raise UsageError(f"model.path: {path} is one file of a checkpoint. Give its folder.")
         # An mmproj is never guessed: a neighbour's could fit in shape, and give wrong answers.
-        return _open_gguf(path, _local_mmproj(config.mmproj, path.parent), None)
+        return _open_gguf(path, _local_mmproj(mmproj_name, path.parent), None)
     if path.is_dir():
         snapshot = local_snapshot(path)
     elif name := _HUB_NAME.fullmatch(config.path):
@@ -33,7 +36,7 @@ def find_checkpoint(config: ModelConfig, *, wants_images: bool) -> Checkpoint:
 
     ggufs = [name for name in snapshot.files if name.lower().endswith(".gguf")]
     if not tag and (not ggufs or any(name.endswith(".safetensors") for name in snapshot.files)):
-        if config.mmproj:
+        if mmproj_name:
             raise UsageError(f"model.mmproj goes with a GGUF model, which {config.path} is not.")
         return FolderCheckpoint(config.path, snapshot)
 
@@ -42,10 +45,11 @@ def find_checkpoint(config: ModelConfig, *, wants_images: bool) -> Checkpoint:
     # A repository holds one model in several sizes. A folder may hold anything.
     usual = (_USUAL_MODELS, _USUAL_MMPROJS) if snapshot.repository else ((), ())
     parts = _choose(models, tag, usual[0], f"model.path: {config.path}")
-    if config.mmproj and (not snapshot.repository or Path(config.mmproj).expanduser().exists()):
-        mmproj = _local_mmproj(config.mmproj, path)
-    elif config.mmproj or (wants_images and mmprojs):
-        wanted = _choose(mmprojs, config.mmproj, usual[1], f"model.mmproj: {config.path}")
+    if mmproj_name and (not snapshot.repository or Path(mmproj_name).expanduser().exists()):
+        mmproj = _local_mmproj(mmproj_name, path)
+    elif mmproj_name or (wants_images and mmprojs):
+        asked = config.mmproj if len(mmprojs) > 1 else mmproj_name
+        wanted = _choose(mmprojs, asked, usual[1], f"model.mmproj: {config.path}")
         mmproj = snapshot.fetch(wanted)[0]
     else:
         mmproj = None

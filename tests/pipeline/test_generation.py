@@ -73,7 +73,7 @@ def test_logits_that_are_not_finite_fail_their_row_alone(answers, tmp_path, kern
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
         ({"hidden_act": "relu9"}, "activation function 'relu9'"),
         ({"rope_scaling": {"type": "spiral"}}, "RoPE scaling 'spiral'"),
-        ({"vocab_size": 10**12}, "The model needs"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised by 'awq'"),
     ],
 )
 def test_a_model_that_cannot_run_is_refused(answers, tmp_path, settings, message):

@@ -2,6 +2,7 @@
 
 import random
 import sys
+from functools import partial
 
 import pytest
 
@@ -37,12 +38,15 @@ def random_settings(seed):
         "n_ubatch": choose([1, 5, 37, 64, 512, 5000]),
         "n_parallel": choose([1, 2, 3, 17]),
         "threads": choose([1, 2, 3]),
+        "swa": choose(["window", "full"]),
         "share": choose([True, False]),
     }
 
 
 @pytest.mark.parametrize("precision", ["auto", "float32"])
-def test_batch_settings_change_nothing(answers, precision):
+@pytest.mark.parametrize("family", ["idefics3", "gemma3", "qwen3_vl"])
+def test_batch_settings_change_nothing(answers, family, precision):
+    answers = partial(answers, family=family)
     job = COLUMNS, *SAMPLED, f"model.precision={precision}"
     expected = answers(*job, *ALONE)
     assert len({row["completion_tokens"] for row in expected}) > 3

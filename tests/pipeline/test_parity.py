@@ -1,13 +1,20 @@
 """Models against transformers' stored answers."""
 
+import re
+
 import numpy as np
 import pytest
 from huggingface_hub import snapshot_download
 
 import mlx_batch
 from benchmarks.forcing import forced_logprobs, kl_divergence, prepared
+from tests.converted import GGUF, LOSSY, MLX
 from tests.references.cases import SMOLLM2, SMOLVLM, cases, stored
 from tests.tiny.families import FAMILIES
+
+
+# Narrow random models are more sensitive to rounding than the real one, which has the true bound.
+TINY_BOUND = 0.01
 
 
 def downloaded(name):
@@ -62,7 +69,35 @@ def test_tiny_in_small_pieces_on_mlx(tiny, family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_tiny_default_precision(tiny, family):
-    assert mean_divergence(family, tiny(family)) <= 0.0033
+    assert mean_divergence(family, tiny(family)) <= TINY_BOUND
+
+
+@pytest.mark.parametrize("kernels", ["auto", "mlx"])
+@pytest.mark.parametrize("name", [*GGUF, *MLX])
+def test_converted_files(converted, name, kernels):
+    model = name if name in LOSSY else name.partition("-")[0]
+    job = [model, converted(name), f"engine.kernels={kernels}"]
+    if name == "qwen3_vl-gguf":  # An mmproj does not hold these.
+        job += ["image.min_tokens=4", "image.max_tokens=70"]
+    check_float32(*job)
+    assert mean_divergence(*job) <= TINY_BOUND
+
+
+@pytest.mark.parametrize(
+    ("family", "renamed"),
+    [
+        ("gemma3", {"language_model.model": "model.language_model", "multi": "model.multi"}),
+        ("gemma3", {"vision_tower.vision_model": "model.vision_tower"}),
+        ("gemma3", {"vision_tower": "model.vision_tower"}),
+        ("qwen3_vl", {"model.language_model": "model", "model.visual": "visual"}),
+    ],
+)
+def test_other_weight_names(tmp_path, family, renamed):
+    checkpoint = FAMILIES[family]()
+    tensors = checkpoint.tensors()
+    for old, new in renamed.items():
+        tensors = {re.sub(f"^{old}", new, name): tensor for name, tensor in tensors.items()}
+    check_float32(family, checkpoint.write(tmp_path / "model", tensors))
 
 
 @pytest.mark.parametrize("model", [SMOLLM2, SMOLVLM])

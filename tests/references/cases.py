@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from tests.pictures import encoded, noise, photo
+from tests.tiny.families import VISION_FAMILIES
 
 SMOLVLM, SMOLLM2 = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 LIKELIEST = 64  # Tokens whose log-probabilities are stored at each position.
@@ -48,7 +49,7 @@ _IMAGES = [
 
 
 def cases(model):
-    """For a Hub name, or the name of a tiny family."""
+    """For a Hub name, or the name of a tiny family with any "-variant"."""
     if model == SMOLVLM:
         photos = [
             photo("cat"),
@@ -59,7 +60,7 @@ def cases(model):
         return Cases([("Describe this image in detail.", [each]) for each in photos], 48, 1024)
     if model == SMOLLM2:
         return Cases([*_TEXTS[1:], ("Name three rivers in Europe.", [])], 16)
-    return Cases(_TEXTS + _IMAGES * (model == "idefics3"), 8)
+    return Cases(_TEXTS + _IMAGES * (model.partition("-")[0] in VISION_FAMILIES), 8)
 
 
 def stored_path(model):

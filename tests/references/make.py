@@ -14,14 +14,15 @@ from tests.references.cases import LIKELIEST, SMOLLM2, SMOLVLM, cases, stored_pa
 from tests.tiny.families import FAMILIES
 
 
-def make(model, folder):
-    path = FAMILIES[model]().write(folder) if model in FAMILIES else model
+def store(model, path):
     reference, arrays, asked = Reference(str(path)), {}, cases(model)
     for row, (text, images) in enumerate(asked.rows):
         answer = reference.answer(text, images, asked.tokens, asked.longest_edge)
-        likeliest = np.argsort(-answer.logprobs, axis=1, kind="stable")[:, :LIKELIEST]
+        order = -answer.logprobs
+        order[range(asked.tokens), answer.token_ids] = -np.inf  # Filler can be likelier.
+        likeliest = np.argsort(order, axis=1, kind="stable")[:, :LIKELIEST]
         logprobs = np.take_along_axis(answer.logprobs, likeliest, axis=1)
-        if (logprobs[:, 0] - logprobs[:, 1]).min() < 2e-4:
+        if np.abs(logprobs[:, :1] - logprobs[:, 1:]).min() < 2e-4:
             raise SystemExit(f"Row {row} of {model} has a near tie, so it is no fair test.")
         arrays[f"prompt_ids_{row}"] = np.array(answer.prompt_ids, np.int32)
         arrays[f"token_ids_{row}"] = likeliest.astype(np.int32)
@@ -32,4 +33,4 @@ def make(model, folder):
 if __name__ == "__main__":
     for name in sys.argv[1:] or [*FAMILIES, SMOLLM2, SMOLVLM]:
         with tempfile.TemporaryDirectory() as scratch:
-            make(name, Path(scratch))
+            store(name, FAMILIES[name]().write(Path(scratch)) if name in FAMILIES else name)

@@ -16,6 +16,7 @@ class Tiny:
     files: dict  # File name to JSON settings, or to text.
     tokenizer: Tokenizer
     shapes: dict
+    gemma: bool = False  # Its norms add 1 to their weights, and its embeddings are scaled up.
 
     def write(self, folder, tensors=None):
         folder.mkdir(parents=True, exist_ok=True)
@@ -27,17 +28,17 @@ class Tiny:
         return folder
 
     def tensors(self):
-        return {name: random_tensor(name, shape) for name, shape in self.shapes.items()}
+        return {name: random_tensor(name, s, self.gemma) for name, s in self.shapes.items()}
 
 
-def random_tensor(name, shape):
+def random_tensor(name, shape, gemma):
     """One of eight levels, scaled so that every layer matters and the logits are well spread."""
     # RandomState's stream is frozen across NumPy versions, as the stored references need.
     unit = (np.random.RandomState(zlib.crc32(name.encode())).randint(8, size=shape) - 3.5) / 2
     if len(shape) == 1:
-        values = unit / 8 + name.endswith("weight")
+        values = unit / 8 + (name.endswith("weight") and (not gemma or "vision" in name))
     else:
-        gain = 2 if "lm_head" in name or "embed_tokens" in name else 1
+        gain = 2 if "lm_head" in name or ("embed_tokens" in name and not gemma) else 1
         values = unit * gain * 2.0 ** -round(math.log2(math.prod(shape[1:])) / 2)
     return values.astype(ml_dtypes.bfloat16)
 
@@ -50,7 +51,7 @@ def layer_norm(name, width):
     return linear(name, width, bias=True)
 
 
-def decoder(prefix, config):
+def decoder(prefix, config, *, head_norms=False, post_norms=False):
     width, mlp, size = config["hidden_size"], config["intermediate_size"], config["head_dim"]
     q, kv = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
     shapes = linear(f"{prefix}.embed_tokens", config["vocab_size"], width)
@@ -68,6 +69,10 @@ def decoder(prefix, config):
             "mlp.down_proj": (width, mlp),
         }.items():
             shapes |= linear(f"{layer}.{name}", *shape)
+        for name in ("self_attn.q_norm", "self_attn.k_norm") * head_norms:
+            shapes |= linear(f"{layer}.{name}", size)
+        for name in ("pre_feedforward_layernorm", "post_feedforward_layernorm") * post_norms:
+            shapes |= linear(f"{layer}.{name}", width)
     return shapes | linear(f"{prefix}.norm", width)
 
 
@@ -85,3 +90,23 @@ def siglip(prefix, config):
         shapes |= layer_norm(f"{layer}.layer_norm1", width)
         shapes |= layer_norm(f"{layer}.layer_norm2", width)
     return shapes | layer_norm(f"{prefix}.post_layernorm", width)
+
+
+def qwen_tower(prefix, config):
+    width, mlp, patch = config["hidden_size"], config["intermediate_size"], config["patch_size"]
+    shapes = linear(f"{prefix}.patch_embed.proj", width, 3, 2, patch, patch, bias=True)
+    shapes |= linear(f"{prefix}.pos_embed", config["num_position_embeddings"], width)
+    for index in range(config["depth"]):
+        block = f"{prefix}.blocks.{index}"
+        shapes |= linear(f"{block}.attn.qkv", 3 * width, width, bias=True)
+        shapes |= linear(f"{block}.attn.proj", width, width, bias=True)
+        shapes |= linear(f"{block}.mlp.linear_fc1", mlp, width, bias=True)
+        shapes |= linear(f"{block}.mlp.linear_fc2", width, mlp, bias=True)
+        shapes |= layer_norm(f"{block}.norm1", width) | layer_norm(f"{block}.norm2", width)
+    deep = [f"deepstack_merger_list.{i}" for i in range(len(config["deepstack_visual_indexes"]))]
+    for name in "merger", *deep:
+        merger, joined = f"{prefix}.{name}", 4 * width
+        shapes |= layer_norm(f"{merger}.norm", joined if name in deep else width)
+        shapes |= linear(f"{merger}.linear_fc1", joined, joined, bias=True)
+        shapes |= linear(f"{merger}.linear_fc2", config["out_hidden_size"], joined, bias=True)
+    return shapes

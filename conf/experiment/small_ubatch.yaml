@@ -1,0 +1,22 @@
+# @package _global_
+# Qwen3-VL with an image that is split over forward passes. With these settings, llama.cpp scrambled
+# the image's positions, and so its boxes. The chain leaves the penalty out, which gets a warning.
+defaults:
+  - override /job: generate
+  - override /model: qwen3_vl_8b_gguf
+  - override /sampler: llama_cpp
+
+model:
+  path: unsloth/Qwen3-VL-8B-Instruct-GGUF:Q8_0
+  mmproj: F32
+image:
+  min_tokens: 1024
+engine:
+  n_ctx: 8192
+  n_batch: 2048
+  n_ubatch: 512
+sampler:
+  chain: top_k;temperature
+  temperature: 0.0
+  top_k: 1
+  presence_penalty: 1.5

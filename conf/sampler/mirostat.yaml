@@ -1,0 +1,6 @@
+# Mirostat 2, which takes the place of the chain.
+defaults:
+  - llama_cpp
+  - _self_
+
+mirostat: 2

@@ -1,0 +1,26 @@
+"""The tiny checkpoints as llama.cpp's and mlx-vlm's converters write them. See `make.py`."""
+
+from pathlib import Path
+
+# By name: the converter's options. The part before the dash is the family.
+GGUF = {
+    **{
+        f"{family}-gguf": "--outtype=bf16"
+        for family in ("gemma2", "gemma3", "idefics3", "llama3", "mistral", "qwen3")
+    },
+    "qwen3_vl-gguf": "--outtype=f32",
+    "llama-split": "--outtype=f16 --split-max-tensors=8",
+    "gemma3-q8_0": "--outtype=q8_0",
+}
+MLX = {
+    "idefics3_even-8bit": "-q --q-group-size=32 --q-bits=8",
+    "gemma3-4bit": "-q --q-group-size=32 --q-bits=4",
+    "qwen3_vl-mixed": "-q --q-group-size=32 --quant-predicate=mixed_3_6",
+    "qwen3_vl-mxfp4": "-q --q-mode=mxfp4",
+}
+# These have references of their own, from their dequantised weights.
+LOSSY = ["gemma3-q8_0", *MLX]
+
+
+def archive(name):
+    return Path(__file__).with_name(f"{name}.tar.xz")

@@ -1,0 +1,80 @@
+"""Quantised matrices on each back end, against the `gguf` package's and MLX's own reading."""
+
+import gguf
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from benchmarks.blocks import random_blocks
+from mlx_batch.mlx_kernels import sizes
+from mlx_batch.mlx_kernels.definition import MlxOps
+from mlx_batch.mlx_kernels.quantised import Quantised, mlx_affine
+from mlx_batch.pipeline.checkpoint.gguf.formats import block_format
+
+EXACT = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K"]
+WIDENED = [
+    *("Q2_K", "Q3_K", "Q6_K", "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"),
+    *("IQ4_NL", "IQ4_XS", "TQ1_0", "TQ2_0", "MXFP4", "NVFP4"),
+]
+ROWS, COLUMNS = 70, 512
+X = np.random.default_rng(0).normal(size=(9, COLUMNS)).astype(np.float32)
+
+
+def from_gguf(name):
+    kind = gguf.GGMLQuantizationType[name]
+    blocks = random_blocks(kind, ROWS, COLUMNS, 0)
+    return Quantised(block_format(kind), (blocks,), COLUMNS), gguf.quants.dequantize(blocks, kind)
+
+
+def from_mlx(bits, group):
+    floats = np.random.default_rng(1).normal(size=(ROWS, COLUMNS)).astype(np.float32)
+    arrays = mx.quantize(mx.array(floats), group, bits)
+    matrix = Quantised(mlx_affine(bits, group), tuple(map(np.array, arrays)), COLUMNS)
+    return matrix, np.array(mx.dequantize(*arrays, group, bits))
+
+
+def error(ops, matrix, floats):
+    """The worst of a gated product, a tied one and a look-up."""
+    x, y, table = ops.activations(X), X @ floats.T, ops.embedding_table(matrix)
+    pairs = [
+        (ops.linear(x, ops.linear_weights(matrix, gated=True)), y[:, :35] * y[:, 35:]),
+        (ops.linear(x, ops.tied_weights(table)), y),
+        (ops.embed(table, np.array([69, 0], np.int32)), floats[[69, 0]]),
+    ]
+    return max(np.linalg.norm(ops.host(a) - b) / np.linalg.norm(b) for a, b in pairs)
+
+
+def check(cpu_ops, matrix, floats, *, exact):
+    assert error(MlxOps(gpu=False, dtype="float32", widen=False), matrix, floats) < 1e-5
+    assert error(MlxOps(gpu=False, dtype="float32"), matrix, floats) < (1e-5 if exact else 0.015)
+    assert error(cpu_ops(), matrix, floats) < 1e-5
+    assert error(cpu_ops(int8=True), matrix, floats) < 0.025
+
+
+@pytest.mark.parametrize("name", EXACT + WIDENED)
+def test_gguf_types(cpu_ops, name):
+    check(cpu_ops, *from_gguf(name), exact=name in EXACT)
+
+
+@pytest.mark.parametrize("group", [32, 64, 128])
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
+def test_mlx_types(cpu_ops, bits, group):
+    check(cpu_ops, *from_mlx(bits, group), exact=True)
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "Q5_0", "Q8_0", "Q6_K", "IQ3_XXS"])
+def test_planned_sizes_are_the_true_ones(cpu_ops, name):
+    matrix = from_gguf(name)[0][:64]
+    kept = MlxOps(gpu=False, dtype="bfloat16").linear_weights(matrix).weight.arrays
+    bits = 8 * sum(array.nbytes for array in kept) / (64 * COLUMNS)
+    assert bits == sizes.mlx_bits(matrix.format, 16, widen=True) <= 9
+    kept = cpu_ops(int8=True).linear_weights(matrix)
+    bits = 8 * (kept.values.nbytes + kept.scales.nbytes + kept.centres.nbytes) / (64 * COLUMNS)
+    assert bits == sizes.cpu_bits(matrix.format, kept.group) <= 10
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "Q5_K"])
+def test_a_token_has_the_same_bits_in_any_batch(cpu_ops, name):
+    matrix, many, one = from_gguf(name)[0], cpu_ops(True, threads=5), cpu_ops(True, threads=1)
+    alone = [one.linear(row[None], one.linear_weights(matrix)) for row in X]
+    assert many.linear(X, many.linear_weights(matrix)).tobytes() == np.concatenate(alone).tobytes()
