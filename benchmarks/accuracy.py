@@ -1,16 +1,20 @@
 """Compares SmolVLM with transformers on some photos, in float32 and in the default precision.
 
+With --gguf, it runs that conversion of SmolVLM, and transformers gets its dequantised weights.
 Needs the `reference` extra. Run: python -m benchmarks.accuracy PHOTOS
 """
 
 import argparse
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+from huggingface_hub import snapshot_download
 from PIL import Image, ImageOps
 
 import mlx_batch
+from benchmarks import dequantised
 from benchmarks.forcing import forced_logprobs, kl_divergence
 from benchmarks.reference import Reference
 from benchmarks.workloads import CAPTION_PROMPT, LONGEST_EDGE, MODEL, WORKLOADS, find_photos
@@ -20,16 +24,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path, help="a folder of JPEG files")
     parser.add_argument("--rows", type=int, default=12, help="taken from the folder's end")
+    parser.add_argument("--gguf", nargs=2, type=Path, metavar=("MODEL", "MMPROJ"))
     arguments = parser.parse_args()
     photos, tokens = find_photos(arguments.photos)[-arguments.rows :], WORKLOADS["caption"].tokens
 
-    reference = Reference(MODEL)
+    model, mmproj = arguments.gguf or (MODEL, None)
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"]))
+        if arguments.gguf:
+            path = dequantised.from_gguf(path, model, mmproj, Path(scratch) / "floats")
+        reference = Reference(str(path))
     images = [ImageOps.exif_transpose(Image.open(photo)).convert("RGB") for photo in photos]
     expected = [reference.answer(CAPTION_PROMPT, [each], tokens, LONGEST_EDGE) for each in images]
 
     rows = pa.record_batch({"image": [str(photo) for photo in photos]})
     settings = {
-        "model.path": MODEL,
+        "model.path": model,
+        "model.mmproj": mmproj,
         "prompt.text": CAPTION_PROMPT,
         "image.longest_edge": LONGEST_EDGE,
         "generation": {"max_tokens": tokens, "ignore_eos": True, "logprobs": True},

@@ -79,10 +79,10 @@ def dynamic_temperature(c: Candidates, value: float, spread: float, exponent: fl
     """Within `spread` of the value: the hotter, the nearer the entropy is to its most."""
     xp, p = c.ops.xp, c.probabilities()
     entropy = -xp.where(p > 0, p * xp.log(p), 0).sum(axis=1, keepdims=True)
-    count = xp.maximum(c.alive.astype(xp.float32).sum(axis=1, keepdims=True), 2)
+    count = c.alive.astype(xp.float32).sum(axis=1, keepdims=True)
     low, high = min(max(0, value - spread), _HOTTEST), min(value + spread, _HOTTEST)
     heat = low + (high - low) * (xp.abs(entropy) / xp.log(count)) ** exponent
-    return _divided(c, xp.clip(heat, _COLDEST, _HOTTEST))
+    return _divided(c, xp.where(count > 1, xp.clip(heat, _COLDEST, _HOTTEST), 1))
 
 
 def _divided(c: Candidates, heat: Array) -> Candidates:

@@ -48,22 +48,10 @@ CHAINS = {
         for value, keep in ((0.1, 0), (0.9, 0), (0.3, 7))
     },
 }
-CHAINS["usual"] = [
-    stage
-    for name in (
-        "penalties",
-        "dry",
-        "top_n_sigma",
-        "top_k",
-        "typ_p_0.9_0",
-        "top_p_0.9_0",
-        "min_p_0.1_0",
-        "xtc",
-        "dynatemp",
-    )
-    for stage in CHAINS[name]
-]
-CHAINS["backwards"] = [HOT, *CHAINS["usual"][-2::-1]]
+# No top_n_sigma before typ_p: llama.cpp's entropy is NaN once a logit is minus infinity.
+_USUAL = "penalties dry top_k typ_p_0.9_0 top_p_0.9_0 min_p_0.1_0 xtc dynatemp"
+CHAINS["usual"] = [stage for name in _USUAL.split() for stage in CHAINS[name]]
+CHAINS["backwards"] = [HOT, *CHAINS["usual"][-2::-1], *CHAINS["top_n_sigma"]]
 
 
 def logits(seed):
