@@ -7,6 +7,7 @@ Needs the `reference` extra. Run: python -m benchmarks.accuracy PHOTOS
 import argparse
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +19,15 @@ from benchmarks import dequantised
 from benchmarks.forcing import forced_logprobs, kl_divergence
 from benchmarks.reference import Reference
 from benchmarks.workloads import CAPTION_PROMPT, LONGEST_EDGE, MODEL, WORKLOADS, find_photos
+from mlx_batch.mlx_kernels.definition import MlxOps
+from mlx_batch.mlx_kernels.quantised import Quantised
+
+
+def as_mlx_keeps_it(matrix: Quantised, read=Quantised.astype) -> np.ndarray:
+    """MLX's CPU is too slow to run the model, but its weights can run on the CPU kernels."""
+    ops = MlxOps(gpu=False, dtype="float32")
+    with mock.patch.object(Quantised, "astype", read):
+        return ops.host(ops.embed(ops.embedding_table(matrix), np.arange(len(matrix))))
 
 
 def main() -> None:
@@ -46,7 +56,8 @@ def main() -> None:
         "generation": {"max_tokens": tokens, "ignore_eos": True, "logprobs": True},
     }
     exact = next(mlx_batch.stream(rows, settings, "model.precision=float32")).to_pylist()
-    fast = forced_logprobs(rows, [each.token_ids for each in expected], settings)
+    forced = rows, [each.token_ids for each in expected], settings
+    fast = forced_logprobs(*forced)
 
     print("| Photo | Size | float32: same tokens | float32: log-probability error | auto: KL |")
     print("|---|---|---|---|---|")
@@ -58,6 +69,11 @@ def main() -> None:
         size = f"{image.width} x {image.height}"
         print(f"| {photo.name} | {size} | {same} | {error:.5f} | {divergences[-1]:.4f} |")
     print(f"\nMean KL from float32 with model.precision=auto: {np.mean(divergences):.4f}")
+    if arguments.gguf:
+        with mock.patch.object(Quantised, "astype", lambda matrix, _: as_mlx_keeps_it(matrix)):
+            repacked = forced_logprobs(*forced, "model.precision=float32")
+        divergences = list(map(kl_divergence, [each.logprobs for each in expected], repacked))
+        print(f"Mean KL from repacking the weights for MLX: {np.mean(divergences):.5f}")
 
 
 if __name__ == "__main__":

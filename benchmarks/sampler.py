@@ -32,6 +32,7 @@ CHAINS = {
     "Every stage": [{"sampler": EVERY_STAGE}],
     "Mirostat 1": ["sampler.mirostat=1"],
     "Mirostat 2": ["sampler.mirostat=2"],
+    "typ_p with no top_k": ["sampler.top_k=0", "sampler.typical_p=0.9"],
     "top_p with no top_k": ["sampler.top_k=0"],
 }
 
@@ -41,7 +42,9 @@ def main() -> None:
     words = tokenizers.models.WordLevel({str(i): i for i in range(VOCABULARY)})
     tokenizer = Tokenizer(tokenizers.Tokenizer(words), {}, adds_bos=False)
     draws = [Draw((row, 0), 0, rng.integers(20, size=200).tolist()) for row in range(ROWS)]
-    logits = 3 * rng.standard_normal((ROWS, VOCABULARY), np.float32)
+    # Zipf's law, with a longer tail than most steps of a real model have.
+    ranks = rng.permuted(np.tile(np.arange(1, VOCABULARY + 1), (ROWS, 1)), axis=1)
+    logits = (-1.5 * np.log(ranks)).astype(np.float32)
     print("| Chain | Milliseconds a step |\n|---|---|")
     for name, overrides in CHAINS.items():
         config = compose("sampler=llama_cpp", *overrides).config

@@ -65,6 +65,7 @@ class MlxOps:
     """See `Ops` for what each operation means."""
 
     xp: ModuleType = mx
+    eager = False
 
     def __init__(self, *, gpu: bool, dtype: str, widen: bool = True) -> None:
         """widen: keep a format that MLX cannot hold exactly in 8 bits, rather than in floats."""

@@ -35,6 +35,7 @@ class Ops(Protocol):
     """Operations over packed tokens. None changes its arguments, apart from the cache."""
 
     xp: ModuleType  # mlx.core or numpy, for the array functions that the two share.
+    eager: bool  # Whether `host` costs no wait.
 
     def array(self, values: HostArray) -> Array:
         """Copy host values to the device, as they are."""

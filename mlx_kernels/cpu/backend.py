@@ -19,6 +19,7 @@ class CpuOps:
     """See `Ops` for what each operation means. Activations are float32, and results contiguous."""
 
     xp: ModuleType = np
+    eager = True
 
     def __init__(self, *, int8: bool, threads: int) -> None:
         self.int8, self.threads = int8, threads

@@ -19,6 +19,8 @@ class Candidates:
     logits: Array  # float32 [rows, n]
     ids: Array = None  # [rows, n]; None while the columns are the whole vocabulary.
     ranked: bool = False  # Whether each row is in descending order.
+    # Whether the width may follow the values. Only for a row alone, as rounding follows the width.
+    narrows: bool = False
 
     @property
     def alive(self) -> Array:
@@ -41,13 +43,19 @@ class Candidates:
         ids = index if self.ids is None else take(self.ids, index, axis=1)
         return replace(self, logits=take(self.logits, index, axis=1), ids=ids, ranked=ranked)
 
-    def top(self, k: int | None = None) -> Self:
-        """The k best, or all, in descending order."""
-        width = self.logits.shape[1]
-        k = min(k or width, width)
+    def top(self, k: int) -> Self:
+        """The k best, in descending order."""
+        k = min(k, self.logits.shape[1])
         if self.ranked and self.ids is not None:
             return replace(self, logits=self.logits[:, :k], ids=self.ids[:, :k])
         return self.columns(self.ops.top_k(self.logits, k), ranked=True)
+
+    def in_order(self, needed: Array = None) -> Self:
+        """In descending order: the survivors, or as many as are `needed`, and perhaps more."""
+        if not self.narrows:
+            return self.top(self.logits.shape[1])
+        count = np.count_nonzero(self.alive) if needed is None else needed.item()
+        return self.top(int(min(count, self.vocab_size)) if count >= 1 else 1)
 
     def keep(self, mask: Array, *, prefix: bool = True) -> Self:
         """prefix: the mask drops only tokens that are worse than all it keeps."""

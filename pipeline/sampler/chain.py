@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -41,17 +42,34 @@ def token_biases(config: SamplerConfig, tokenizer: Tokenizer) -> dict[int, float
     return biases
 
 
+def _sorts_the_vocabulary(config: SamplerConfig) -> bool:
+    """Whether a stage needs tokens in order before top_k has cut them down."""
+    sorts = {
+        "tfs_z": config.tfs_z < 1,
+        "typ_p": config.typical_p < 1,
+        "top_p": config.top_p < 1,
+        "min_p": config.min_keep > 1,
+        "xtc": config.xtc_probability > 0,
+        "mirostat": True,
+    }
+    uncut = takewhile(lambda stage: stage != "top_k" or config.top_k <= 0, config.stages)
+    return any(map(sorts.get, uncut))
+
+
 class Sampler:
     def __init__(self, ops: Ops, config: SamplerConfig, tokenizer: Tokenizer) -> None:
         self._ops, self._config, self._tokenizer = ops, config, tokenizer
         self._stages = config.stages
         self._has_state = any(stage.startswith("mirostat") for stage in self._stages)
         self._biases: Array = None
+        self._row_by_row = ops.eager and _sorts_the_vocabulary(config)
 
     def __call__(self, logits: Array, draws: Sequence[Draw]) -> tuple[Array, Array | None]:
         """float32 [rows, vocabulary] to token ids [rows] and any states, both on the device."""
         with np.errstate(all="ignore"):  # Dropped tokens are infinite on purpose.
             blocks = self._ops.row_blocks(*logits.shape)
+            if self._row_by_row:
+                blocks = [slice(row, row + 1) for row in range(len(draws))]
             tokens, states = zip(*(self._sample(logits[b], draws[b]) for b in blocks), strict=True)
         join = self._ops.xp.concatenate
         return join(list(tokens)), join(list(states)) if self._has_state else None
@@ -86,7 +104,9 @@ class Sampler:
         return block * _BLOCK + choose(blocks[xp.arange(rows), block[:, 0]], "draw")
 
     def candidates(self, logits: Array, draws: Sequence[Draw]) -> Candidates:
-        c = Candidates(self._ops, logits.shape[1], logits)
+        c = Candidates(
+            self._ops, logits.shape[1], logits, narrows=self._row_by_row and len(draws) == 1
+        )
         for stage in self._stages:
             c = self._apply(stage, c, draws)
         return c

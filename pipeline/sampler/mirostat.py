@@ -13,14 +13,15 @@ _FITTED = 100
 
 def version_1(c: Candidates, limit: Array) -> Candidates:
     """Fit Zipf's law to the best tokens, and keep as many as would then give that surprise."""
-    c = c.top()
-    xp, best = c.ops.xp, c.logits[:, :_FITTED]
+    c = c if c.narrows else c.in_order()
+    xp, best = c.ops.xp, c.top(_FITTED).logits
     ranks, counted = np.arange(1, best.shape[1]), best[:, 1:] > -np.inf
     gaps = c.ops.array(np.log((ranks + 1) / ranks).astype(np.float32)) * counted
     falls = xp.where(counted, best[:, :-1] - best[:, 1:], 0)
     slope = (gaps * falls).sum(axis=1, keepdims=True) / (gaps * gaps).sum(axis=1, keepdims=True)
     excess = slope - 1
     count = (excess * 2.0**limit / (1 - float(c.vocab_size) ** -excess)) ** (1 / slope)
+    c = c.in_order(count)
     return c.keep((c.ranks + 1 <= count) | (c.ranks == 0))
 
 

@@ -92,4 +92,4 @@ def _adjusted(
     logits[rows, tokens] = xp.where(before > -np.inf, after, before)
     if c.ids is not None:
         logits = xp.take_along_axis(logits, c.ids, axis=1)
-    return Candidates(c.ops, c.vocab_size, logits, c.ids)
+    return replace(c, logits=logits, ranked=False)

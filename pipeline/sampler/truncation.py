@@ -22,9 +22,9 @@ def top_n_sigma(c: Candidates, n: float) -> Candidates:
 
 def tail_free(c: Candidates, z: float, min_keep: int) -> Candidates:
     """Cut where the curvature of the sorted probabilities has added up to z of its total."""
+    c = c.in_order()
     if c.logits.shape[1] <= 2:
         return c
-    c = c.top()
     xp, p = c.ops.xp, c.probabilities()
     counted = c.alive[:, 2:].astype(xp.float32)
     curvature = xp.abs((p[:, :-2] - p[:, 1:-1]) - (p[:, 1:-1] - p[:, 2:])) * counted
@@ -37,27 +37,33 @@ def tail_free(c: Candidates, z: float, min_keep: int) -> Candidates:
 
 def typical(c: Candidates, mass: float, min_keep: int) -> Candidates:
     """Keep the tokens whose surprise is nearest the entropy, until they hold more than `mass`."""
+    c = c.in_order() if c.narrows else c
     xp, p = c.ops.xp, c.probabilities()
     surprise = -xp.log(p)
     entropy = xp.where(p > 0, p * surprise, 0).sum(axis=1, keepdims=True)
     c = c.columns(c.ops.top_k(-xp.abs(surprise - entropy), p.shape[1]), ranked=False)
-    return c.keep((_mass_before(c) <= mass) | (c.ranks < min_keep))
+    return c.keep((_mass_before(c, c.probabilities()) <= mass) | (c.ranks < min_keep))
 
 
 def top_p(c: Candidates, mass: float, min_keep: int) -> Candidates:
-    c = c.top()
-    return c.keep((_mass_before(c) < mass) | (c.ranks < min_keep))
+    xp, weights = c.ops.xp, c.ops.xp.exp(c.logits - c.best)
+    total = weights.sum(axis=1, keepdims=True)
+    # All the tokens under this floor together hold less than the mass that is dropped.
+    over_floor = (weights >= total * ((1 - mass) / weights.shape[1])).sum(axis=1, keepdims=True)
+    c = c.in_order(xp.maximum(over_floor, min_keep))
+    before = _mass_before(c, xp.exp(c.logits - c.best) / total)
+    return c.keep((before < mass) | (c.ranks < min_keep))
 
 
-def _mass_before(c: Candidates) -> Array:
-    xp, p = c.ops.xp, c.probabilities()
+def _mass_before(c: Candidates, p: Array) -> Array:
+    xp = c.ops.xp
     return xp.concatenate([xp.zeros_like(p[:, :1]), xp.cumsum(p[:, :-1], axis=1)], axis=1)
 
 
 def min_p(c: Candidates, fraction: float, min_keep: int) -> Candidates:
     if min_keep == 1:  # The best always passes, so there is no need to sort.
         return c.keep(c.logits >= c.best + math.log(fraction))
-    c = c.top()
+    c = c.in_order()
     return c.keep((c.logits >= c.best + math.log(fraction)) | (c.ranks < min_keep))
 
 
@@ -65,7 +71,7 @@ def exclude_top_choices(
     c: Candidates, chosen: Array, threshold: float, min_keep: int
 ) -> Candidates:
     """In the `chosen` [rows, 1], drop all but the least likely of the tokens over the threshold."""
-    c = c.top()
+    c = c.in_order()
     dropped = ((c.probabilities() >= threshold) & c.alive).sum(axis=1, keepdims=True) - 1
     applies = chosen & (c.alive.sum(axis=1, keepdims=True) - dropped >= min_keep)
     return c.keep(~applies | (c.ranks >= dropped), prefix=False)

@@ -32,8 +32,12 @@ def draws(histories, step=0, state=None):
 
 
 def left(ops, sampler, logits, rows):
+    """Row by row, as the CPU then sorts no more tokens than it needs."""
     with np.errstate(all="ignore"):
-        return ops.host(sampler.candidates(ops.array(np.float32(logits)), rows).by_token())
+        each = zip(ops.array(np.float32(logits)), rows, strict=True)
+        return np.concatenate(
+            [ops.host(sampler.candidates(a[None], [b]).by_token()) for a, b in each]
+        )
 
 
 @pytest.mark.parametrize("name", reference.CHAINS)
@@ -128,6 +132,16 @@ def test_any_chain_gives_a_token_that_the_model_allows(ops, seed):
             assert np.isfinite(logits[range(3), tokens]).all(), settings
             assert np.isfinite(left(ops, sampler, logits, rows)[range(3), tokens]).all(), settings
             states = states if after is None else ops.host(after).tolist()
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_row_draws_the_same_token_beside_any_others(cpu_ops, seed):
+    rng, ops = random.Random(seed), cpu_ops()
+    logits, rows = np.tile(reference.logits(seed), 4), draws(reference.histories())
+    for _ in range(50):
+        sampler = make(ops, **random_settings(rng))
+        alone = [sampler(row[None], [draw])[0][0] for row, draw in zip(logits, rows, strict=True)]
+        assert sampler(logits, rows)[0].tolist() == alone
 
 
 def test_a_bias_by_text_bans_its_tokens_and_an_unknown_token_is_refused(answers):
