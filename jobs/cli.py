@@ -3,33 +3,42 @@
 import argparse
 import signal
 import sys
+import textwrap
 from collections.abc import Sequence
+from pathlib import Path
 
 from mlx_batch.pipeline.errors import UsageError
 
+_GROUPS = "job", "model", "sampler", "+experiment"
 _EXAMPLES = """\
 examples:
   mlx-batch run                                     caption the bundled sample
   mlx-batch run input.path=photos/                  caption a folder of images
   mlx-batch run input.path=data.parquet "prompt.text=Is there a {{ animal }}?"
   mlx-batch run job=generate input.path=prompts.parquet sampler=llama_cpp
+  mlx-batch run model.path=model.gguf model.mmproj=mmproj.gguf
   mlx-batch plan input.path=data.parquet            check a job without running it
   mlx-batch run --cfg job                           list every key and its value
 
 config groups:
-  job=caption|generate  model=smolvlm_256m|smollm2_135m  sampler=greedy|llama_cpp
-  +experiment=fast_captions
+{groups}
 
 exit status:
   0 done; 3 done, and some rows failed; 2 bad config or input; 1 anything else
 """
 
 
+def _options(group: str) -> str:
+    folder = Path(__file__).parents[1] / "conf" / group.lstrip("+")
+    names = ", ".join(sorted(path.stem for path in folder.glob("*.yaml")))
+    return textwrap.fill(f"{group}: {names}", 80, initial_indent="  ", subsequent_indent="    ")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="mlx-batch",
         description="Run a vision-language model over a Parquet dataset or a folder of images.",
-        epilog=_EXAMPLES,
+        epilog=_EXAMPLES.replace("{groups}", "\n".join(map(_options, _GROUPS))),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
