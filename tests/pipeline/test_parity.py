@@ -12,7 +12,6 @@ from tests.converted import GGUF, LOSSY, MLX
 from tests.references.cases import SMOLLM2, SMOLVLM, cases, stored
 from tests.tiny.families import FAMILIES
 
-
 # Narrow random models are more sensitive to rounding than the real one, which has the true bound.
 TINY_BOUND = 0.01
 
