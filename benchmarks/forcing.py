@@ -6,21 +6,24 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from mlx_batch.jobs.compose import Overrides, compose
-from mlx_batch.jobs.tasks import TASKS
+from mlx_batch.jobs.compose import compose
+from mlx_batch.jobs.overrides import Overrides
+from mlx_batch.jobs.tasks import task_of
 from mlx_batch.pipeline.dataset.rows import Slice
 from mlx_batch.pipeline.engine.encodings import Encodings
 from mlx_batch.pipeline.engine.packing import pack
 from mlx_batch.pipeline.engine.request import Request
 from mlx_batch.pipeline.engine.scheduler import Scheduler
-from mlx_batch.pipeline.run.prepare import read_questions, requests
+from mlx_batch.pipeline.run.prepare import requests
 from mlx_batch.pipeline.run.setup import Setup
 
 
 def prepared(rows: pa.RecordBatch, *overrides: Overrides) -> tuple[Setup, list[Request]]:
     config = compose(*overrides).config
-    setup = Setup(config, TASKS[config.job.name], {"rows": rows.schema})
-    found = [each for _, each in requests(setup, read_questions(setup, [Slice(rows, Path.cwd())]))]
+    setup = Setup(config, task_of(config.job), {"rows": rows.schema})
+    found = [
+        each for _, each in requests([setup], setup.reader.questions([Slice(rows, Path.cwd())]))
+    ]
     assert all(isinstance(each, Request) for each in found), found
     return setup, found
 

@@ -1,9 +1,16 @@
 # Every key and its default. docs/configuration.md says more about each.
 defaults:
   - _self_
-  - job: caption
   - model: smolvlm_256m
+  - job: caption
   - sampler: greedy
+
+job:
+  phrase: phrase # For ground: the column of phrases.
+  labels: labels # For detect: the column of labels, or the labels themselves as a list.
+  truth: null # The column to score against: reference captions, a true box, or true objects.
+  truth_format: null # Of true boxes, in pixels: xyxy or xywh.
+  convention: null # How the model writes boxes. null: as its family does.
 
 model:
   path: null # A folder, a .gguf file, a Hub name, or a Hub name and a quantisation: owner/name:Q8_0
@@ -13,8 +20,9 @@ model:
   chat_template: null # A Jinja file to use in place of the checkpoint's template.
 
 input:
-  path: null # Parquet files, folders or globs, or a folder of images. null: the bundled sample.
+  path: null # Parquet files, folders or globs, a folder of images, or COCO JSON. null: the sample.
   image: null # null: `image` or `images`, if there is one. none: no images.
+  image_folder: null # Where relative image paths start. null: beside the file that names them.
   id: null # null: `id`, if there is one. none: the row's number.
   messages: null # For generate. null: `messages`, in rows with no `prompt`. none: never.
   limit: null
@@ -45,6 +53,7 @@ generation:
   max_tokens: null # Each job has its own default.
   stop: []
   ignore_eos: false
+  json_schema: null # A schema, or the path of one.
   logprobs: false
 
 output:

@@ -1,13 +1,19 @@
 """The `mlx-batch` command. Imports wait until needed, so that help and errors are quick."""
 
 import argparse
+import json
 import signal
 import sys
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+import mlx_batch
 from mlx_batch.pipeline.errors import UsageError
+
+if TYPE_CHECKING:
+    from mlx_batch.jobs.compose import Composed
 
 _GROUPS = "job", "model", "sampler", "+experiment"
 _EXAMPLES = """\
@@ -18,6 +24,11 @@ examples:
   mlx-batch run job=generate input.path=prompts.parquet sampler=llama_cpp
   mlx-batch run model.path=model.gguf model.mmproj=mmproj.gguf
   mlx-batch plan input.path=data.parquet            check a job without running it
+  mlx-batch run job=ground input.path=data.parquet job.truth=bbox job.truth_format=xywh
+  mlx-batch run -m input.path=photos/ image.longest_edge=512,1024 sampler=greedy,llama_cpp
+  mlx-batch score RUN_OR_PARQUET job.truth=captions print the scores as JSON
+  mlx-batch report RUN_OR_SWEEP                     write report.html again
+  mlx-batch export RUN --format txt --to photos/    put a caption beside each image
   mlx-batch run --cfg job                           list every key and its value
 
 config groups:
@@ -43,8 +54,11 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("command", choices=["run", "plan"], help="run a job, or show what a run would do")
+    add("command", choices=["run", "plan", "score", "report", "export"], help="see the examples")
     add("overrides", nargs="*", default=[], metavar="key=value", help="changes to the config")
+    add("--multirun", "-m", action="store_true", help="sweep over values with commas between them")
+    add("--format", choices=["jsonl", "coco", "txt"], help="for export; jsonl by default")
+    add("--to", metavar="DIR", help="for export; RUN/export by default")
     add("--config-dir", "-cd", metavar="DIR", help="another folder of configs and groups")
     add("--config-name", "-cn", metavar="NAME", help="the config file to start from")
     add("--cfg", "-c", choices=["job"], help="print the config and exit")
@@ -73,22 +87,55 @@ def _fail(status: int, message: str) -> int:
 
 
 def _dispatch(arguments: argparse.Namespace) -> int:
+    command, overrides = arguments.command, arguments.overrides
+    files = {"config_dir": arguments.config_dir, "config_name": arguments.config_name}
+    if (arguments.format or arguments.to) and command != "export":
+        raise UsageError("--format and --to are for export.")
+    if command not in ("run", "plan"):
+        if not overrides or (len(overrides) > 1 and command != "score"):
+            raise UsageError(f"Give one path: mlx-batch {command} PATH")
+        return _on_stored(arguments, files)
+
     from mlx_batch.jobs.compose import compose
+    from mlx_batch.jobs.overrides import Choice, sweep_over
 
-    composed = compose(
-        arguments.overrides, config_dir=arguments.config_dir, config_name=arguments.config_name
-    )
-    if arguments.cfg:
-        print(composed.as_yaml(), end="")
+    fixed, choices = sweep_over(overrides, {}) if arguments.multirun else (overrides, [])
+    if arguments.cfg or command == "plan":
+        for choice in choices or [Choice({}, [])]:
+            composed = compose(*fixed, *choice.overrides, **files)
+            if choice.shown:
+                print(f"# {choice.name}")
+            print(composed.as_yaml().rstrip() if arguments.cfg else _plan(composed))
         return 0
-    if arguments.command == "plan":
-        from mlx_batch.jobs.plan import plan
+    if arguments.multirun:
+        from mlx_batch.jobs import display, sweep
 
-        print(plan(composed))
-        return 0
+        swept = sweep.run_sweep(fixed, choices, **files)
+        display.show_ranking(swept)
+        return 3 * any(row["error"] or row["errors"] for row in swept.table().to_pylist())
+    composed = compose(overrides, **files)
 
     from mlx_batch.jobs import display, execute
 
     run = execute.run(composed)
     display.show_summary(run)
     return 3 if run.metrics["errors"] else 0
+
+
+def _plan(composed: "Composed") -> str:
+    from mlx_batch.jobs.plan import plan
+
+    return plan(composed)
+
+
+def _on_stored(arguments: argparse.Namespace, files: dict[str, str | None]) -> int:
+    path, *overrides = arguments.overrides
+    if arguments.command == "score":
+        print(json.dumps(mlx_batch.score(path, overrides, **files), indent=2))
+    elif arguments.command == "report":
+        print(f"Report: {mlx_batch.report(path)}", file=sys.stderr)
+    else:
+        done = mlx_batch.export(path, format=arguments.format or "jsonl", to=arguments.to)
+        print(f"Exported {done.written:,} rows to {done.path}", file=sys.stderr)
+        return 3 if done.skipped else 0
+    return 0

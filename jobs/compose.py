@@ -1,8 +1,6 @@
 """Composes a config with Hydra, and checks it."""
 
-import os
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -11,12 +9,12 @@ import yaml
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
+from mlx_batch.jobs.overrides import Overrides, assignments, literal, parse_value
 from mlx_batch.pipeline.config import (
     Config,
     check_config,
@@ -26,17 +24,8 @@ from mlx_batch.pipeline.config import (
 from mlx_batch.pipeline.errors import UsageError, suggestion
 from mlx_batch.pipeline.stages import STAGE_PARAMETERS
 
-Overrides = str | Sequence[str] | Mapping[str, Any]
-
-# Hydra's grammar rejects or splits what people write for these, so they bypass it.
-_AS_TYPED = {
-    *("input.path", "output.path", "prompt.file"),
-    *("model.path", "model.mmproj", "model.chat_template"),
-    *("prompt.text", "prompt.system", "job.prompt", "sampler.chain"),
-    *("input.image", "input.id", "input.messages", "model.revision"),
-}
-_MAY_BE_LISTS = {"input.path", "sampler.chain"}
 _BASE = "config"
+_GROUPS = "job", "model", "sampler"
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +35,7 @@ class Composed:
 
     def as_yaml(self) -> str:
         """A config file that gives this config again."""
-        return OmegaConf.to_yaml(_literal(self.config.model_dump(mode="json")))
+        return OmegaConf.to_yaml(literal(self.config.model_dump(mode="json")))
 
 
 def compose(
@@ -91,10 +80,15 @@ def _load(loader: ConfigLoaderImpl, name: str | None, choices: list[str]) -> Dic
         return load(name, choices)
     # A file that lists only what it changes goes over the defaults. A group that is chosen on the
     # command line goes over the file, as it would over any other.
-    base, own = load(_BASE, choices), load(name, [])
-    with open_dict(base), open_dict(own):
-        for key in "hydra", *(choice.lstrip("+").partition("=")[0] for choice in choices):
+    own, chosen = load(name, []), [choice.lstrip("+").partition("=")[0] for choice in choices]
+    with open_dict(own):
+        for key in "hydra", *chosen:
             own.pop(key, None)
+        named = {key: own.pop(key) for key in _GROUPS if isinstance(own.get(key), str)}
+    if job := OmegaConf.select(own, "job.name"):
+        named["job"] = job
+    base = load(_BASE, _sort_overrides(loader, [named])[0] + choices)
+    with open_dict(base):
         base.merge_with(own)
     return base
 
@@ -105,73 +99,18 @@ def _sort_overrides(
     """The choices of config groups, for Hydra, and the values of keys. The last of each wins."""
     keys, groups = set(config_keys()), set(loader.list_groups("")) - {"hydra", "__pycache__"}
     choices, values = {}, {}
-    for given in overrides:
-        if isinstance(given, Mapping):
-            pairs = [(key, value, False) for key, value in _flattened(given)]
+    for given, value, typed in assignments(overrides):
+        key = "job" if given == "job.name" else given  # A job's name brings its defaults.
+        if key in groups:
+            options = loader.get_group_options(key)
+            if not str(value).startswith("[") and value not in options:
+                raise UsageError(_no_option(key, str(value), options))
+            choices[key] = f"{'+' * (key not in Config.model_fields)}{key}={value}"
+        elif key not in keys:
+            raise unknown_key(key)
         else:
-            pairs = [
-                (*_split(text), True) for text in ([given] if isinstance(given, str) else given)
-            ]
-        for key, value, typed in pairs:
-            if key in groups:
-                options = loader.get_group_options(key)
-                if not str(value).startswith("[") and value not in options:
-                    raise UsageError(_no_option(key, str(value), options))
-                choices[key] = f"{'+' * (key not in Config.model_fields)}{key}={value}"
-            elif key not in keys:
-                raise unknown_key(key)
-            else:
-                values[key] = _parse(key, value) if typed else _literal(value)
+            values[key] = parse_value(key, value) if typed else literal(value)
     return list(choices.values()), values
-
-
-def _split(override: str) -> tuple[str, str]:
-    key, equals, value = override.partition("=")
-    if key.startswith("~"):
-        raise UsageError(f"A key cannot be deleted. To unset it, write {key[1:]}=null.")
-    if not equals:
-        raise UsageError(f"'{override}' is not key=value. Put quotes around a value with spaces.")
-    return key.lstrip("+"), value
-
-
-def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterable[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, Mapping) and key.rpartition(".")[2] != "logit_bias":
-            yield from _flattened(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key.lstrip("+"), value
-
-
-def _parse(key: str, text: str) -> Any:
-    try:
-        override = OverridesParser.create().parse_override(f"key={text}")
-    except HydraException:
-        if key in _AS_TYPED or (key == "generation.stop" and not text.startswith("[")):
-            return _literal(text)
-        raise UsageError(f"Cannot read the value of {key}={text}. Put it in quotes.") from None
-    sweep = override.is_sweep_override()
-    if key not in _AS_TYPED:
-        if sweep:
-            raise UsageError(f"{key}={text} is several values. Give one, or a list as [a,b].")
-        return override.value()
-    if text == "null":
-        return None
-    if not sweep and text == text.strip():
-        is_list = key in _MAY_BE_LISTS and text.startswith("[") and not os.path.exists(text)  # noqa: PTH110
-        if is_list or text.startswith(("'", '"')):
-            return _literal(override.value())
-    return _literal(text)
-
-
-def _literal(value: Any) -> Any:
-    """Keep OmegaConf from reading `${...}` in a value as an interpolation."""
-    if isinstance(value, dict):
-        return {key: _literal(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_literal(each) for each in value]
-    if isinstance(value, str | os.PathLike):
-        return re.sub(r"(\\*)\$\{", r"\1\1\\${", os.fspath(value))
-    return value
 
 
 def _no_option(group: str, value: str, options: Sequence[str]) -> str:

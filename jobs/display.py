@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 from datetime import timedelta
 
 import pyarrow.parquet as pq
@@ -11,7 +12,9 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
-from mlx_batch.pipeline.run.local import Run, Tally
+from mlx_batch.jobs.stored import Sweep
+from mlx_batch.pipeline.run.folder import Run
+from mlx_batch.pipeline.run.local import Tally
 
 log = logging.getLogger(__name__)
 _LINE_SECONDS = 30  # Between progress lines, where there is no terminal to draw a bar on.
@@ -50,7 +53,8 @@ def showing_log() -> Iterator[None]:
 
 
 @contextmanager
-def showing_progress(total: int) -> Iterator[Callable[[Tally], None]]:
+def showing_progress(total: int) -> Iterator[Callable[[list[Tally]], None]]:
+    """total: input rows, over all the jobs that run together."""
     console = plain_console(stderr=True)
     columns = (
         BarColumn(24),
@@ -61,18 +65,19 @@ def showing_progress(total: int) -> Iterator[Callable[[Tally], None]]:
     bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
     began = last_line = 0.0
 
-    def update(tally: Tally) -> None:
+    def update(tallies: list[Tally]) -> None:
         nonlocal began, last_line
         now = time.monotonic()
+        tally = Tally(*(sum(getattr(each, f.name) for each in tallies) for f in fields(Tally)))
         if not bar.tasks:  # The clock starts once the model has loaded.
             began = last_line = now
             bar.add_task("", total=total)
             bar.start()
         status = _status(tally, total, now - began)
-        bar.update(bar.task_ids[0], completed=tally.rows, description=status)
+        bar.update(bar.task_ids[0], completed=tally.input_rows, description=status)
         if bar.disable and now - last_line > _LINE_SECONDS:
             last_line = now
-            log.info("%d/%d rows, %s", tally.rows, total, status)
+            log.info("%d/%d rows, %s", tally.input_rows, total, status)
 
     try:
         yield update
@@ -86,7 +91,8 @@ def _status(tally: Tally, total: int, seconds: float) -> str:
     done = tally.rows - tally.resumed_rows
     if not done or not seconds:
         return f"{tally.images_encoded} images encoded" if tally.images_encoded else "starting"
-    left = timedelta(seconds=round((total - tally.rows) * seconds / done))
+    rows_left = (total - tally.input_rows) * tally.rows / max(tally.input_rows, 1)
+    left = timedelta(seconds=round(rows_left * seconds / done))
     failed = f", {tally.errors:,} failed" if tally.errors else ""
     return f"{done / seconds:,.2f} rows/s, {left} left{failed}"
 
@@ -108,7 +114,35 @@ def show_summary(run: Run) -> None:
         line += f", {resumed:,} already done"
     if errors:
         line += f", {errors:,} failed (see the 'error' column)"
-    console.print(f"{line}.\nResults: {run.path / 'results'}", soft_wrap=True)
+    lines = [f"{line}."]
+    for name, interval in metrics.get("intervals", {}).items():
+        lines.append(f"{name}: {figure(metrics[name], interval)}")
+    if metrics.get("unparsed"):
+        lines.append(f"{metrics['unparsed']:,} answers have no box.")
+    lines += [f"Results: {run.path / 'results'}", f"Report: {run.path / 'report.html'}"]
+    console.print("\n".join(lines), soft_wrap=True)
+
+
+def figure(value: float | None, interval: list[float] | None = None) -> str:
+    spread = " ({:.3f} to {:.3f})".format(*interval) if interval else ""
+    return "" if value is None else f"{value:.3f}{spread}"
+
+
+def show_ranking(sweep: Sweep) -> None:
+    rows, console = sweep.table().to_pylist(), plain_console(stderr=True)
+    keys, score = sweep.record["keys"], sweep.record["ranked_by"]
+    table = Table("#", box=None, padding=(0, 2, 0, 0))
+    for name in *keys, *([score, "behind the best"] if score else []), "rows/s", "errors":
+        table.add_column(name, overflow="fold")
+    for row in (row for row in rows if row["error"] is None):
+        cells = [str(row["rank"]), *(printable(str(row[key])[:60]) for key in keys)]
+        if score:
+            cells += [figure(row[score]), figure(row["gap"], row["gap_interval"])]
+        table.add_row(*cells, figure(row["rows_per_s_alone"]), str(row["errors"]))
+    console.print("", table, "", sep="\n")
+    lines = [f"{row['folder']} failed: {printable(row['error'])}" for row in rows if row["error"]]
+    lines += [f"Table: {sweep.path / 'sweep.parquet'}", f"Report: {sweep.path / 'report.html'}"]
+    console.print("\n".join(lines), soft_wrap=True)
 
 
 def _examples(run: Run) -> list[tuple[str, str]]:

@@ -8,9 +8,9 @@ import numpy as np
 from mlx_batch.jobs.compose import Composed
 from mlx_batch.jobs.display import printable, showing_log
 from mlx_batch.jobs.execute import warn
-from mlx_batch.jobs.tasks import TASKS, job_input
+from mlx_batch.jobs.tasks import job_input, task_of
 from mlx_batch.pipeline.errors import RowError
-from mlx_batch.pipeline.run.prepare import misfit, read_questions, tokenise
+from mlx_batch.pipeline.run.prepare import misfit, tokenise
 from mlx_batch.pipeline.run.setup import Setup
 
 _SHOWN_ROWS, _SHOWN_CHARACTERS = 5, 4000
@@ -36,11 +36,11 @@ def plan(composed: Composed) -> str:
     config = composed.config
     source = job_input(config)
     with showing_log():
-        setup = Setup(config, TASKS[config.job.name], source.schemas)
+        setup = Setup(config, task_of(config.job), source.schemas)
 
     rows, lengths, example = 0, array("i"), None
     misfits, unreadable = _Faults("Rows that will not fit"), _Faults("Rows that cannot be read")
-    for question in read_questions(setup, source.slices()):
+    for question in setup.reader.questions(source.slices()):
         rows += 1
         try:
             ids = tokenise(setup, question).ids
@@ -68,10 +68,11 @@ def _settings(setup: Setup) -> list[str]:
     config, revision = setup.config, setup.checkpoint.revision
     settings = {
         "job": config.job.name,
+        **{f"job.{key}": value for key, value in setup.task.identity.items() if key != "name"},
         "model.path": config.model.path,
         **({"model.revision": revision} if revision else {}),
-        "input.image": setup.columns.image or "none",
-        "input.id": setup.columns.id or "none",
+        "input.image": setup.reader.columns.image or "none",
+        "input.id": setup.reader.columns.id or "none",
         "sampler.chain": ";".join(config.sampler.stages),
         **{
             f"sampler.{name}": getattr(config.sampler, name)

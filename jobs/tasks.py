@@ -1,24 +1,58 @@
-"""What each job asks of a row, and how it reads the answer. Its prompt is in `conf/job/`."""
+"""The task of each job, and its input. Default prompts and lengths are in `conf/job/`."""
 
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from mlx_batch.pipeline.config import Config
-from mlx_batch.pipeline.dataset.rows import Source
+import pyarrow as pa
+
+from mlx_batch.jobs.boxes.tasks import Detect, Ground
+from mlx_batch.pipeline.config import Config, JobConfig
+from mlx_batch.pipeline.dataset.rows import Source, check_type
 from mlx_batch.pipeline.dataset.source import open_input
 from mlx_batch.pipeline.errors import UsageError
-from mlx_batch.pipeline.run.setup import Task
+from mlx_batch.pipeline.run.task import Reply, Task
 
 SAMPLE = Path(__file__).parent / "sample"
-TASKS = {
-    "caption": Task(needs_image=True, takes_messages=False, read_answer=str.strip),
-    "generate": Task(needs_image=False, takes_messages=True, read_answer=str),
-}
 
 
-def job_input(config: Config) -> Source:
-    prompt = config.prompt
-    if not config.input.path and config.job.name == "generate" and not (prompt.text or prompt.file):
+@dataclass(frozen=True)
+class TextTask(Task):
+    def check(self, schema: pa.Schema) -> None:
+        if self.job.truth:
+            wanted = "reference texts (true boxes need job=ground or job=detect)"
+            check_type(schema, "job.truth", self.job.truth, "^(?!.*box).*string", wanted)
+
+
+@dataclass(frozen=True)
+class Caption(TextTask):
+    needs_image = True
+
+    def read(self, reply: Reply) -> dict[str, Any]:
+        return {"text": reply.text and reply.text.strip()}
+
+
+@dataclass(frozen=True)
+class Generate(TextTask):
+    takes_messages = True
+
+
+def task_of(job: JobConfig) -> Task:
+    tasks = {"caption": Caption, "generate": Generate, "ground": Ground, "detect": Detect}
+    task: Task = tasks[job.name](job)
+    return task
+
+
+def job_input(config: Config, working_folder: Path | None = None) -> Source:
+    """working_folder: where the config's relative paths start, if not in ours."""
+    prompt, given = config.prompt, config.input
+    if not given.path and config.job.name == "generate" and not (prompt.text or prompt.file):
         raise UsageError(
             "job=generate needs input.path: Parquet with a 'prompt' or 'messages' column."
         )
-    return open_input(config.input.path or [str(SAMPLE)])
+
+    def placed(path: str) -> str:
+        return str(working_folder / Path(path).expanduser()) if working_folder else path
+
+    images = given.image_folder and placed(given.image_folder)
+    return open_input(list(map(placed, given.path)) or [str(SAMPLE)], images)

@@ -90,6 +90,9 @@ class MlxOps:
     def start(self, *values: mx.array) -> None:
         mx.async_eval(*values)  # type: ignore[no-untyped-call]
 
+    def wait(self, values: mx.array) -> None:
+        mx.eval(values)
+
     def _matrix(self, weight: Matrix) -> mx.array | Affine:
         if not isinstance(weight, Quantised):
             return self.activations(weight)

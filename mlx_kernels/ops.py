@@ -49,6 +49,9 @@ class Ops(Protocol):
     def start(self, *values: Array) -> None:
         """Begin computing these values, so that a lazy back end's graph stays small."""
 
+    def wait(self, values: Array) -> None:
+        """Finish computing these values."""
+
     def embedding_table(self, weight: Matrix) -> Handle:
         """Keep a [vocabulary, width] table for `embed`."""
 

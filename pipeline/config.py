@@ -36,9 +36,22 @@ class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
 
 
+class Convention(Section):
+    """How a model writes a box's four numbers."""
+
+    frame: Literal["relative", "original", "resized"]  # The last two are pixels of that image.
+    scale: Annotated[Number, Field(gt=0)] = 1  # The number for a whole side, or for one pixel.
+    order: Literal["xy", "yx"]
+
+
 class JobConfig(Section):
-    name: Literal["caption", "generate"]
-    prompt: str
+    name: Literal["caption", "generate", "ground", "detect"]
+    prompt: str | None
+    phrase: Text
+    labels: Text | Annotated[tuple[Text, ...], Field(min_length=1)]
+    truth: Text | None
+    truth_format: Literal["xyxy", "xywh"] | None
+    convention: Convention | Text | None
 
 
 class ModelConfig(Section):
@@ -52,6 +65,7 @@ class ModelConfig(Section):
 class InputConfig(Section):
     path: Texts
     image: Text | None
+    image_folder: Text | None
     id: Text | None
     messages: Text | None
     limit: Count | None
@@ -131,6 +145,7 @@ class GenerationConfig(Section):
     max_tokens: Positive
     stop: Texts
     ignore_eos: bool
+    json_schema: dict[str, Any] | Text | None
     logprobs: bool
 
 
@@ -175,6 +190,8 @@ def check_config(values: Mapping[str, Any]) -> Config:
     except ValidationError as error:
         fault = error.errors()[0]
         key = ".".join(map(str, fault["loc"][:2]))
+        if len(fault["loc"]) > 3 and key == "job.convention":
+            key = f"{key}.{fault['loc'][3]}"
         if fault["type"] == "extra_forbidden":
             raise unknown_key(key) from None
         if fault["type"] == "missing":
@@ -184,6 +201,8 @@ def check_config(values: Mapping[str, Any]) -> Config:
         raise UsageError(f"Bad value {fault['input']!r} for {key}: {reason}{stop}") from None
     if config.prompt.text is not None and config.prompt.file is not None:
         raise UsageError("prompt.text and prompt.file are both set. Set one of them to null.")
+    if config.generation.stop and config.generation.json_schema is not None:
+        raise UsageError("generation.stop could cut the JSON short. Leave out it or json_schema.")
     least, most = config.image.min_tokens, config.image.max_tokens
     if least and most and least > most:
         raise UsageError(f"image.min_tokens={least} is more than image.max_tokens={most}.")

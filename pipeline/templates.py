@@ -8,7 +8,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from mlx_batch.pipeline.errors import UsageError
 
 
-def read_template(path: str, key: str) -> str:
+def read_text(path: str, key: str) -> str:
     """The text of the file that a config key names, less the newline that editors end it with."""
     try:
         return Path(path).expanduser().read_text(encoding="utf-8-sig").removesuffix("\n")

@@ -1,3 +1,4 @@
+import shutil
 import sys
 import tarfile
 from functools import cache
@@ -13,6 +14,7 @@ from mlx_batch.jobs import cli
 from mlx_batch.mlx_kernels.definition import MlxOps
 from tests.converted import archive
 from tests.tiny.families import FAMILIES
+from tests.trained import WEIGHTS
 
 
 @pytest.fixture(autouse=True)
@@ -37,6 +39,14 @@ def converted(tmp_path_factory):
         return folder
 
     return unpack
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """The overrides for the tiny model that knows the drawn scenes."""
+    folder = FAMILIES["qwen3_vl"]().write(tmp_path_factory.mktemp("trained"))
+    shutil.copy(WEIGHTS, folder)
+    return f"model.path={folder}", "image.min_tokens=4", "generation.max_tokens=120"
 
 
 @pytest.fixture
@@ -88,6 +98,7 @@ def command(tiny, capsys):
 
     def run(name, *arguments):
         usual = [f"model.path={tiny('idefics3')}", "output.path=out", "generation.max_tokens=4"]
+        usual *= name in ("run", "plan")
         capsys.readouterr()
         return Outcome(cli.main([name, *usual, *map(str, arguments)]), *capsys.readouterr())
 

@@ -38,6 +38,8 @@ class CpuOps:
     def start(self, *values: HostArray) -> None:
         """Nothing is lazy here."""
 
+    wait = start
+
     def embedding_table(self, weight: Matrix) -> Matrix:
         return weight
 

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import accumulate
 
 import tokenizers
-from tokenizers import normalizers
+from tokenizers import decoders, normalizers
 
 # Unicode non-characters, which text never holds. `escape` puts them inside a control token's
 # spelling. The tokenizer looks for control tokens first, and only then does its normaliser take
@@ -66,6 +67,14 @@ class Tokenizer:
     def decode(self, ids: Sequence[int], *, control: bool = False) -> str:
         text: str = self._inner.decode(list(ids), skip_special_tokens=not control)
         return text
+
+    def text_ends(self, ids: Sequence[int]) -> list[int]:
+        """For each token, the length of the text that `decode` gives up to it."""
+        stream = decoders.DecodeStream(skip_special_tokens=True)
+        return list(accumulate(len(stream.step(self._inner, index) or "") for index in ids))
+
+    def as_json(self) -> str:
+        return str(self._inner.to_str())
 
     def token_id(self, token: str) -> int | None:
         index: int | None = self._inner.token_to_id(token)

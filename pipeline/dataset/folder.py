@@ -2,12 +2,11 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import pyarrow as pa
 
-from mlx_batch.pipeline.dataset.rows import Slice, Source
+from mlx_batch.pipeline.dataset.rows import Source, source_of
 from mlx_batch.pipeline.errors import UsageError
 
 # Formats that Pillow may not read are listed too, so that they get an error row, not silence.
@@ -16,7 +15,6 @@ IMAGE_SUFFIXES = {
     *(".avif", ".heic", ".heif", ".jxl"),
 }
 _SCHEMA = pa.schema({"id": pa.string(), "image": pa.string()})
-_SLICE_ROWS = 256
 
 
 def open_images(paths: list[Path], root: Path) -> Source:
@@ -28,9 +26,5 @@ def open_images(paths: list[Path], root: Path) -> Source:
         except UnicodeEncodeError:
             raise UsageError(f"The name {os.fsencode(path)!r} is not UTF-8. Rename it.") from None
 
-    def slices() -> Iterator[Slice]:
-        for start in range(0, len(ids), _SLICE_ROWS):
-            part = slice(start, start + _SLICE_ROWS)
-            yield Slice(pa.record_batch([ids[part], list(map(str, paths[part]))], _SCHEMA), root)
-
-    return Source({str(root): _SCHEMA}, len(ids), digest.hexdigest(), slices)
+    table = pa.table([ids, list(map(str, paths))], schema=_SCHEMA)
+    return source_of(table, str(root), digest.hexdigest(), root)

@@ -1,6 +1,7 @@
 """Splits slices of a table into rows, by the roles that the config gives its columns."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,14 @@ from mlx_batch.pipeline.dataset import cells
 from mlx_batch.pipeline.errors import UsageError, suggestion
 
 NO_COLUMN = "none"
+MOST_SLICE_ROWS = 256
 
 
 @dataclass(frozen=True, slots=True)
 class Slice:
     batch: pa.RecordBatch
     folder: Path  # Image paths in the batch are relative to this.
+    start: int = 0  # The position of its first row in the whole input.
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +29,22 @@ class Source:
     rows: int
     fingerprint: str
     slices: Callable[[], Iterator[Slice]]
+    pick: Callable[[Sequence[int]], Iterator[Slice]]  # A slice for each of some ascending rows.
+
+
+def source_of(table: pa.Table, name: str, fingerprint: str, folder: Path) -> Source:
+    """For a table that is small enough to hold."""
+
+    def slices() -> Iterator[Slice]:
+        start = 0
+        for batch in table.to_batches(MOST_SLICE_ROWS):
+            yield Slice(batch, folder, start)
+            start += len(batch)
+
+    def pick(rows: Sequence[int]) -> Iterator[Slice]:
+        return (Slice(table.slice(row, 1).to_batches()[0], folder, row) for row in rows)
+
+    return Source({name: table.schema}, len(table), fingerprint, slices, pick)
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +60,7 @@ class Origin:
 @dataclass(frozen=True, slots=True)
 class Row:
     origin: Origin
-    values: dict[str, Any]  # The columns that the prompt uses.
+    values: dict[str, Any]  # The columns that the prompt and the task use.
     image_cell: Any
     messages_cell: Any
     folder: Path
@@ -55,15 +74,16 @@ class Columns:
         self,
         schemas: Mapping[str, pa.Schema],
         config: InputConfig,
-        variables: Collection[str],
+        read: Collection[tuple[str, str]],
         messages: str | None,
     ) -> None:
+        """read: the other columns whose values are needed, each after who needs it."""
         names = column_names(schemas)
         self.messages = messages
         self.names = names
         self.image = _chosen(config.image, ("image", "images"), names)
         self.id = _chosen(config.id, ("id",), names)
-        self.variables = sorted(variables)
+        self._read = read
         for file, schema in schemas.items():
             self.check(file, schema)
         # Messages whose content is a list of parts, or that are JSON text, may hold images too.
@@ -87,7 +107,7 @@ class Columns:
             ("input.id", self.id),
             ("input.messages", self.messages),
         ]
-        for user, name in needed + [("The prompt", name) for name in self.variables]:
+        for user, name in (*needed, *self._read):
             if name is not None and name not in schema.names:
                 raise UsageError(
                     f"{user} needs a column '{name}', which {file} does not have. "
@@ -107,22 +127,20 @@ class Columns:
         return cells.path_field(field.name, field.type)
 
     def rows(self, slices: Iterable[Slice]) -> Iterator[Row]:
-        row = 0
         for piece in slices:
             batch = piece.batch
             faults: dict[int, str] = {}
-            values = {name: _python_values(batch, name, faults) for name in self.variables}
+            values = {name: _python_values(batch, name, faults) for _, name in self._read}
             ids = _python_values(batch, self.id, faults)
             images = _python_values(batch, self.image, faults)
             messages = _python_values(batch, self.messages, faults)
             carried = self._carried_table(batch, images)
-            for offset in range(len(batch)):
+            for offset, row in enumerate(range(piece.start, piece.start + len(batch))):
                 origin = Origin(row, _as_id(ids[offset] if self.id else row), carried, offset)
                 own = {name: column[offset] for name, column in values.items()}
                 yield Row(
                     origin, own, images[offset], messages[offset], piece.folder, faults.get(offset)
                 )
-                row += 1
 
     def _carried_table(self, batch: pa.RecordBatch, images: list[Any]) -> pa.Table:
         columns = {name: batch[name] for name in batch.schema.names if name != self.image}
@@ -139,6 +157,13 @@ class Columns:
 
 def column_names(schemas: Mapping[str, pa.Schema]) -> list[str]:
     return list(dict.fromkeys(name for schema in schemas.values() for name in schema.names))
+
+
+def check_type(schema: pa.Schema, key: str, name: str, pattern: str, wanted: str) -> None:
+    """A column that is there, and is not all null, must have a type that the pattern finds."""
+    kind = schema.field(name).type if name in schema.names else pa.null()
+    if not re.search(rf"{pattern}|\bnull>*$", str(kind).replace(" not null", "")):
+        raise UsageError(f"{key}: the column '{name}' has the type {kind}, and must hold {wanted}.")
 
 
 def _chosen(name: str | None, usual: tuple[str, ...], names: list[str]) -> str | None:

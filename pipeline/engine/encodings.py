@@ -1,6 +1,7 @@
 """Runs the image encoder when a forward pass first needs an image, and keeps recent results."""
 
-from collections import OrderedDict
+import time
+from collections import Counter, OrderedDict
 from collections.abc import Hashable
 
 from mlx_batch.mlx_kernels.ops import Array, Ops
@@ -8,11 +9,14 @@ from mlx_batch.pipeline.engine.request import ImageInput, RowKey
 from mlx_batch.pipeline.models.architecture import Encoder
 
 _MOST_IMAGES, _MOST_BYTES = 64, 256 << 20
+_MOST_TIMES = 4096
 
 
 class Encodings:
     def __init__(self, ops: Ops, encoder: Encoder, *, share: bool) -> None:
-        self.encoded = 0
+        self.encoded: Counter[int] = Counter()  # By the job that needed the image first.
+        self.seconds = 0.0
+        self.seconds_by_image: OrderedDict[bytes, float] = OrderedDict()  # Of recent ones.
         self._ops, self._encoder, self._share = ops, encoder, share
         self._kept: OrderedDict[Hashable, Array] = OrderedDict()
 
@@ -21,9 +25,14 @@ class Encodings:
         key = image.key if self._share else (row, int(image.indices[0]))
         if key not in self._kept:
             self._make_room()
+            began = time.perf_counter()
             self._kept[key] = self._encoder(image.pixels)
-            self._ops.start(self._kept[key])  # Or a pass would hold every image's activations.
-            self.encoded += 1
+            self._ops.wait(self._kept[key])  # Or a pass would hold every image's activations.
+            self.seconds_by_image[image.key] = seconds = time.perf_counter() - began
+            if len(self.seconds_by_image) > _MOST_TIMES:
+                self.seconds_by_image.popitem(last=False)
+            self.seconds += seconds
+            self.encoded[row.job] += 1
         self._kept.move_to_end(key)
         return self._kept[key]
 

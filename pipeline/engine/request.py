@@ -1,12 +1,17 @@
 """What goes into the engine and what comes out."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from mlx_batch.mlx_kernels.ops import HostArray
 from mlx_batch.pipeline.config import GenerationConfig, SamplerConfig
+from mlx_batch.pipeline.sampler.grammar import Grammar
 
-RowKey = tuple[int, int]  # (row, item)
+
+class RowKey(NamedTuple):
+    row: int
+    item: int
+    job: int = 0  # Of those that share the engine. No answer depends on it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +30,7 @@ class Request:
     images: tuple[ImageInput, ...]
     sampler: SamplerConfig
     generation: GenerationConfig
+    grammar: Grammar | None = None
 
     @property
     def most_tokens(self) -> int:

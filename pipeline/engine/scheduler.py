@@ -1,6 +1,6 @@
 """Decides which tokens of which rows each step computes. It knows no model and no clock."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -8,6 +8,7 @@ from typing import NamedTuple
 from mlx_batch.mlx_kernels.ops import PAGE_TOKENS
 from mlx_batch.pipeline.engine.pages import CacheKind, PagePool, PageTable, page_keys
 from mlx_batch.pipeline.engine.request import Request
+from mlx_batch.pipeline.sampler.grammar import Cursor
 
 _MOST_WAITING_TOKENS = 16384  # Waiting requests hold their pixels.
 
@@ -36,6 +37,7 @@ class Running:
     logprobs: list[float] = field(default_factory=list)
     history: list[int] = field(default_factory=list)  # The prompt's text and the answer.
     sampler_state: float | None = None
+    cursor: Cursor | None = None  # With a JSON schema.
 
     @property
     def prompt_tokens(self) -> int:
@@ -67,7 +69,8 @@ class Scheduler:
 
     def __init__(self, limits: Limits) -> None:
         self.limits, self.pools = limits, [PagePool(kind) for kind in limits.caches]
-        self.shared_tokens = self.peak_bytes = 0
+        self.peak_bytes = 0
+        self.shared_tokens: Counter[int] = Counter()  # By job.
         self._waiting: deque[Request] = deque()
         self._running: list[Running] = []
 
@@ -132,6 +135,6 @@ class Scheduler:
         # The prompt's last token is always computed, for its logits.
         usable = keys[: (len(request.token_ids) - 1) // PAGE_TOKENS]
         shared = max(set.intersection(*(pool.starting_points(usable) for pool in self.pools)))
-        self.shared_tokens += shared * PAGE_TOKENS
+        self.shared_tokens[request.key.job] += shared * PAGE_TOKENS
         tables = [PageTable(pool, keys, shared, request.most_tokens) for pool in self.pools]
         return Running(request, tables, shared * PAGE_TOKENS)

@@ -21,8 +21,13 @@ class Stopper:
         if not math.isfinite(row.logprobs[-1]):
             error = f"The model's logits for token {len(ids)} of the answer are not finite."
             return Answer("error", error=error, prompt_tokens=row.prompt_tokens)
-        if ids[-1] in self.stop_ids and not generation.ignore_eos:
+        if row.cursor and (reason := row.cursor.advance(ids[-1])):
+            error = f"The answer cannot be kept within the JSON schema: {reason}"
+            return Answer("error", error=error, prompt_tokens=row.prompt_tokens)
+        if ids[-1] in self.stop_ids and (row.cursor or not generation.ignore_eos):
             return _answer(row, "stop", self.tokenizer.decode(ids[:-1]))
+        if row.cursor and row.cursor.complete:
+            return _answer(row, "stop", self.tokenizer.decode(ids))
         if generation.stop and (text := self._before_stop(ids, generation.stop)) is not None:
             return _answer(row, "stop", text)
         if len(ids) == generation.max_tokens:

@@ -41,9 +41,11 @@ class Picture:
             sideways = _orientation(image) in (5, 6, 7, 8)
             return (image.height, image.width) if sideways else image.size
 
-    def decode(self) -> Image.Image:
-        """The first frame: upright, in RGB, on white."""
+    def decode(self, draft_edge: int | None = None) -> Image.Image:
+        """The first frame: upright, in RGB, on white. A draft may be as small as that edge."""
         with _opened(self.data) as image:
+            if draft_edge:
+                image.draft(None, (draft_edge, draft_edge))
             turn = _TO_UPRIGHT.get(_orientation(image))
             picture = _in_rgb(image)
         return picture if turn is None else picture.transpose(turn)

@@ -10,9 +10,19 @@ from PIL import Image
 from mlx_batch.mlx_kernels.ops import HostArray
 
 
+class Sizes(NamedTuple):
+    """An image's, in pixels."""
+
+    width: int  # Of the upright original.
+    height: int
+    resized_width: int  # As the model saw it.
+    resized_height: int
+
+
 class Expansion(NamedTuple):
     text: str  # Takes the marker's place.
     tokens: int  # Image tokens in the text.
+    size: tuple[int, int]  # Once resized.
     columns: int = 0  # Under M-RoPE, the width of the grid that they form.
 
 
@@ -50,7 +60,7 @@ class SquareProcessor:
         return self.marker
 
     def expand(self, width: int, height: int) -> Expansion:
-        return Expansion(self.expansion, self.tokens)
+        return Expansion(self.expansion, self.tokens, (self.edge, self.edge))
 
     def pixels(self, image: Image.Image) -> HostArray:
         return np.asarray(image.resize((self.edge, self.edge), self.resample))
@@ -84,7 +94,8 @@ class GridProcessor:
 
     def expand(self, width: int, height: int) -> Expansion:
         columns, rows = self._grid(width, height)
-        return Expansion(self.marker * (rows * columns), rows * columns, columns)
+        size = columns * self.cell, rows * self.cell
+        return Expansion(self.marker * (rows * columns), rows * columns, size, columns)
 
     def pixels(self, image: Image.Image) -> HostArray:
         columns, rows = self._grid(*image.size)

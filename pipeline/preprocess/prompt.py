@@ -10,7 +10,7 @@ from mlx_batch.pipeline.checkpoint.chat import Message
 from mlx_batch.pipeline.config import PromptConfig
 from mlx_batch.pipeline.errors import RowError
 from mlx_batch.pipeline.preprocess.conversation import place_images
-from mlx_batch.pipeline.templates import compile_template, read_template
+from mlx_batch.pipeline.templates import compile_template, read_text
 
 MOST_CHARACTERS = 4_000_000  # Past the longest context of any model; tokenising more is slow.
 
@@ -20,7 +20,7 @@ class PromptTemplate:
         """With no default and no prompt in the config, rows bring their own messages."""
         text: str | None
         if config.file:
-            key, text = "prompt.file", read_template(config.file, "prompt.file")
+            key, text = "prompt.file", read_text(config.file, "prompt.file")
         else:
             key, text = "prompt.text", default if config.text is None else config.text
         self.text, self.system = text, config.system

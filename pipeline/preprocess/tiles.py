@@ -48,13 +48,16 @@ class TileProcessor:
         return [[(x, y) for x in columns] for y in rows] if max(size) > self.tile_edge else []
 
     def expand(self, width: int, height: int) -> Expansion:
-        grid = self._corners(self._sizes(width, height)[-1])
+        size = self._sizes(width, height)[-1]
+        grid = self._corners(size)
         tile, text = self.marker * self.tile_tokens, ""
         for r, row in enumerate(grid, 1):
             text += "".join(f"{AROUND}<row_{r}_col_{c}>{tile}" for c in range(1, len(row) + 1))
             text += "\n\n" if r == len(grid) else "\n"
         tiles = sum(map(len, grid)) + 1
-        return Expansion(f"{text}{AROUND}<global-img>{tile}{AROUND}", tiles * self.tile_tokens)
+        return Expansion(
+            f"{text}{AROUND}<global-img>{tile}{AROUND}", tiles * self.tile_tokens, size
+        )
 
     def pixels(self, image: Image.Image) -> HostArray:
         """uint8 [tiles, edge, edge, 3]."""

@@ -9,7 +9,7 @@ from mlx_batch.mlx_kernels.ops import HostArray
 from mlx_batch.pipeline.checkpoint.chat import ChatTemplate, Message
 from mlx_batch.pipeline.checkpoint.tokenizer import Tokenizer
 from mlx_batch.pipeline.errors import RowError
-from mlx_batch.pipeline.preprocess.processors import Expansion, ImageProcessor
+from mlx_batch.pipeline.preprocess.processors import Expansion, ImageProcessor, Sizes
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +17,7 @@ class Tokens:
     ids: HostArray  # int32 [tokens]
     positions: HostArray  # int32 [tokens, 3]: for rotation. Made here, so no split can skew them.
     image_indices: tuple[HostArray, ...]  # For each image, where its tokens are in `ids`.
+    image_sizes: tuple[Sizes, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +51,8 @@ class PromptTokeniser:
         if (highest := ids[~is_image].max(initial=0)) >= self.vocab_size:
             raise RowError(f"The tokenizer gave token {highest}, which the model does not have.")
         indices = np.split(np.flatnonzero(is_image), np.cumsum(counts, dtype=int))[:-1]
-        return Tokens(ids, _positions(len(ids), indices, expansions), tuple(indices))
+        seen = tuple(Sizes(*size, *e.size) for size, e in zip(sizes, expansions, strict=True))
+        return Tokens(ids, _positions(len(ids), indices, expansions), tuple(indices), seen)
 
 
 def _positions(count: int, indices: Sequence[HostArray], images: Sequence[Expansion]) -> HostArray:

@@ -1,25 +1,23 @@
-"""Runs a job in this process: from files into a run folder, or from batches to batches."""
+"""Runs jobs in this process, from files into run folders. Several can share one engine."""
 
+import heapq
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
-from mlx_batch.pipeline.config import Config
 from mlx_batch.pipeline.dataset.rows import Slice, Source
 from mlx_batch.pipeline.run.answer import answer
-from mlx_batch.pipeline.run.folder import RunFolder, check_folder, open_folder
-from mlx_batch.pipeline.run.prepare import Question, read_questions
+from mlx_batch.pipeline.run.folder import Run, RunFolder, check_folder, open_folder
+from mlx_batch.pipeline.run.meter import Meter
+from mlx_batch.pipeline.run.questions import Question
 from mlx_batch.pipeline.run.record import make_record
-from mlx_batch.pipeline.run.results import Result, ResultsFormat
-from mlx_batch.pipeline.run.setup import Setup, Task
+from mlx_batch.pipeline.run.results import Result
+from mlx_batch.pipeline.run.setup import Model, Setup
 
 log = logging.getLogger(__name__)
 
@@ -31,112 +29,118 @@ class Tally:
     rows: int = 0
     errors: int = 0
     resumed_rows: int = 0
+    input_rows: int = 0
     images_encoded: int = 0
     prompt_tokens: int = 0
     completion_tokens: int = 0
 
-
-@dataclass(frozen=True, slots=True)
-class Run:
-    """A finished run."""
-
-    path: Path
-    metrics: dict[str, Any]
-
-    def parts(self) -> list[Path]:
-        return sorted((self.path / "results").glob("*.parquet"))
-
-    def table(self) -> pa.Table:
-        """All the results, in input order."""
-        return pa.concat_tables(pq.ParquetFile(part).read() for part in self.parts())
+    def count(self, result: Result) -> None:
+        self.rows += 1
+        self.input_rows += result.key.item == 0
+        self.errors += result.answer.error is not None
+        self.prompt_tokens += result.answer.prompt_tokens
+        self.completion_tokens += len(result.answer.token_ids)
 
 
-def run_to_folder(
-    config: Config,
-    task: Task,
-    source: Source,
-    warnings: Sequence[str],
-    progress: Callable[[Tally], None],
-) -> Run:
-    began = time.perf_counter()
-    setup = Setup(config, task, source.schemas)
-    record = make_record(setup, source, warnings)
-    path = Path(config.output.path or f"outputs/{config.job.name}-{record['id']}").expanduser()
-    check_folder(path, record)
+class Job:
+    """A config that has passed every check, and its folder."""
+
+    def __init__(self, setup: Setup, source: Source, warnings: Sequence[str]) -> None:
+        self.setup, self.source, config = setup, source, setup.config
+        self.record = make_record(setup, source, warnings)
+        usual = f"outputs/{config.job.name}-{self.record['id']}"
+        self.path = Path(config.output.path or usual).expanduser()
+        check_folder(self.path, self.record)
+        self.rows = (
+            source.rows if config.input.limit is None else min(config.input.limit, source.rows)
+        )
+
+    @property
+    def engine_key(self) -> Hashable:
+        """Jobs with the same key, and the same `setup.model_key`, can run together."""
+        config = self.setup.config
+        return config.engine, config.input, self.setup.stopper
+
+
+def load_model(setup: Setup) -> Model:
     settings = " ".join(f"{key}={value}" for key, value in setup.in_force().items())
-    log.info("Loading %s: %s", config.model.path, settings)
-    engine = setup.load_engine()
-    loaded = time.perf_counter()
+    log.info("Loading %s: %s", setup.config.model.path, settings)
+    return setup.load_model()
 
-    log.info("Writing to %s", path)
-    tally = Tally()
-    form = ResultsFormat(setup.columns.carried, logprobs=config.generation.logprobs)
-    with open_folder(path, record, form) as folder:
-        progress(tally)
-        questions = _not_yet_done(read_questions(setup, source.slices()), folder, config, tally)
-        for results in answer(setup, engine, questions):
-            folder.add(results)
-            _count(tally, results)
-            tally.images_encoded = engine.images_encoded
-            progress(tally)
-        folder.save()
-        progress(tally)
-        seconds = time.perf_counter() - loaded
-        metrics = asdict(tally) | {
-            "load_seconds": loaded - began,
-            "seconds": seconds,
-            "rows_per_s": (tally.rows - tally.resumed_rows) / seconds,
-            "shared_prompt_tokens": engine.scheduler.shared_tokens,
-            "kv_peak_bytes": engine.scheduler.peak_bytes,
-        }
-        folder.write_json("metrics.json", metrics)
-    return Run(path, metrics)
+
+def run_together(
+    jobs: Sequence[Job], model: Model, load_seconds: float, progress: Callable[[list[Tally]], None]
+) -> list[Run]:
+    """In one walk over the input."""
+    began, setups = time.perf_counter(), [job.setup for job in jobs]
+    engine, tallies = setups[0].new_engine(model), [Tally() for _ in jobs]
+    meter = Meter(engine)
+    with ExitStack() as stack:
+        folders = [
+            stack.enter_context(open_folder(job.path, job.record, job.setup.results_format))
+            for job in jobs
+        ]
+        walks = [
+            _not_yet_done(setups[i].reader.questions(slices, i), folders[i], setups[i], tallies[i])
+            for i, slices in enumerate(_copies(jobs[0].source.slices(), len(jobs)))
+        ]
+        questions = (q for _, q in heapq.merge(*walks, key=lambda each: each[0]) if q)
+        progress(tallies)
+        for results in answer(setups, engine, questions, meter):
+            for result in results:
+                folders[result.key.job].add(result)
+                tallies[result.key.job].count(result)
+            for index, folder in enumerate(folders):
+                folder.save_if_due()
+                tallies[index].images_encoded = engine.images_encoded[index]
+            progress(tallies)
+        for folder in folders:
+            folder.save()
+        progress(tallies)
+        seconds, runs = time.perf_counter() - began, []
+        for index, (job, tally) in enumerate(zip(jobs, tallies, strict=True)):
+            rate, run = (tally.rows - tally.resumed_rows) / seconds, Run(job.path)
+            alone = rate / meter.share(index) if len(jobs) > 1 else rate
+            metrics: dict[str, Any] = asdict(tally) | {
+                "load_seconds": load_seconds,
+                "seconds": seconds,
+                "rows_per_s": rate,
+                "rows_per_s_alone": alone or run.metrics.get("rows_per_s_alone"),
+                "shared_prompt_tokens": engine.scheduler.shared_tokens[index],
+                "kv_peak_bytes": engine.scheduler.peak_bytes,
+            }
+            run.write_metrics(metrics)
+            runs.append(run)
+    return runs
+
+
+def _copies(slices: Iterator[Slice], count: int) -> list[Iterator[Slice]]:
+    """As `itertools.tee`, which would keep dozens of slices after all had read them."""
+    queues: list[deque[Slice]] = [deque() for _ in range(count)]
+
+    def copy(own: deque[Slice]) -> Iterator[Slice]:
+        while True:
+            if not own:
+                if (piece := next(slices, None)) is None:
+                    return
+                for queue in queues:
+                    queue.append(piece)
+            yield own.popleft()
+
+    return list(map(copy, queues))
 
 
 def _not_yet_done(
-    questions: Iterable[Question], folder: RunFolder, config: Config, tally: Tally
-) -> Iterator[Question]:
+    questions: Iterable[Question], folder: RunFolder, setup: Setup, tally: Tally
+) -> Iterator[tuple[int, Question | None]]:
+    """Each question's row, and None for one that is done: the jobs' walks must keep in step."""
     for question in questions:
-        input_hash, failed = folder.stored(question.origin.row) or (None, False)
-        if input_hash != question.input_hash or (failed and config.output.retry_errors):
-            yield question
+        input_hash, failed = folder.stored(question.key) or (None, False)
+        if input_hash != question.input_hash or (failed and setup.config.output.retry_errors):
+            yield question.key.row, question
         else:
             tally.rows += 1
             tally.resumed_rows += 1
+            tally.input_rows += question.key.item == 0
             tally.errors += failed
-
-
-def _count(tally: Tally, results: Iterable[Result]) -> None:
-    for result in results:
-        tally.rows += 1
-        tally.errors += result.answer.error is not None
-        tally.prompt_tokens += result.answer.prompt_tokens
-        tally.completion_tokens += len(result.answer.token_ids)
-
-
-def run_on_batches(
-    config: Config, task: Task, batches: Iterable[pa.RecordBatch]
-) -> Iterator[pa.RecordBatch]:
-    """One batch of results for each batch of input. The engine runs on across their edges."""
-    batches = iter(batches)
-    if (first := next(batches, None)) is None:
-        return
-    setup = Setup(config, task, {"the input": first.schema})
-    form = ResultsFormat(setup.columns.carried, logprobs=config.generation.logprobs)
-    spans: deque[range] = deque()  # The rows of each batch that has yet to be answered.
-    done: dict[int, Result] = {}
-
-    def slices() -> Iterator[Slice]:
-        start, limit = 0, config.input.limit
-        for batch in chain([first], batches):
-            setup.columns.check("a later batch", batch.schema)
-            taken = batch if limit is None else batch.slice(0, limit - start)
-            spans.append(range(start, start + len(taken)))
-            start += len(taken)
-            yield Slice(taken, Path.cwd())
-
-    for results in chain(answer(setup, setup.load_engine(), read_questions(setup, slices())), [[]]):
-        done.update((result.origin.row, result) for result in results)
-        while spans and len(done) >= len(spans[0]) and all(row in done for row in spans[0]):
-            table = form.table([done.pop(row) for row in spans.popleft()])
-            yield from table.to_batches() or [pa.RecordBatch.from_pylist([], form.schema)]
+            yield question.key.row, None

@@ -6,6 +6,7 @@ import platform
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 from typing import Any
 
 from mlx_batch.pipeline.dataset.rows import Source
@@ -17,10 +18,12 @@ _PACKAGES = ("mlx-batch", "mlx", "numba", "numpy", "pillow", "pyarrow", "tokeniz
 
 def make_record(setup: Setup, source: Source, warnings: Sequence[str]) -> dict[str, Any]:
     config, device = setup.config.model_dump(mode="json"), setup.device
-    model_hash, columns = setup.checkpoint.fingerprint(), setup.columns
+    config["job"] = setup.task.job.model_dump(mode="json")
+    model_hash, columns = setup.checkpoint.fingerprint(), setup.reader.columns
+    schema = setup.grammar and json.dumps(setup.grammar.schema)  # Its keys' order matters.
     # All that can change a stored row. Batch settings and input.limit cannot.
     identity = {
-        "job": setup.config.job.name,
+        "job": setup.task.identity,
         "model": {"hash": model_hash, "chat_template": _hash(setup.tokeniser.chat.source)},
         "input": {
             "hash": source.fingerprint,
@@ -29,13 +32,13 @@ def make_record(setup: Setup, source: Source, warnings: Sequence[str]) -> dict[s
             "messages": columns.messages,
         },
         "prompt": {
-            "text": setup.prompt.text,
-            "system": setup.prompt.system,
+            "text": setup.reader.prompt.text,
+            "system": setup.reader.prompt.system,
             "thinking": setup.config.prompt.thinking,
         },
-        "image": config["image"],
+        "image": setup.image.model_dump(),
         "sampler": config["sampler"],
-        "generation": config["generation"],
+        "generation": config["generation"] | {"json_schema": schema},
         "engine": {
             "n_ctx": setup.n_ctx,
             "device": device.name if device.kind == "gpu" else "cpu",
@@ -55,6 +58,7 @@ def make_record(setup: Setup, source: Source, warnings: Sequence[str]) -> dict[s
             "hash": model_hash,
         },
         "input": {"rows": source.rows, "hash": source.fingerprint},
+        "working_folder": str(Path.cwd()),  # The config's relative paths start here.
         "engine": setup.in_force(),
         "device": {"kind": device.kind, "name": device.name, "platform": platform.platform()},
         "versions": {"python": platform.python_version(), **dict(_versions())},

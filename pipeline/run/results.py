@@ -1,14 +1,15 @@
 """The results table: one fixed schema, and finished rows in Arrow form."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import Any
 
 import pyarrow as pa
 
 from mlx_batch.pipeline.dataset.rows import Origin
-from mlx_batch.pipeline.engine.request import Answer
+from mlx_batch.pipeline.engine.request import Answer, RowKey
 
 _OWN = {
     "row": pa.int64(),
@@ -27,14 +28,18 @@ _PER_TOKEN = {"token_ids": pa.list_(pa.int32()), "token_logprobs": pa.list_(pa.f
 
 @dataclass(frozen=True, slots=True)
 class Result:
+    key: RowKey
     origin: Origin
     input_hash: str
     answer: Answer
+    added: Mapping[str, Any]  # By the task.
 
 
 class ResultsFormat:
-    def __init__(self, carried: pa.Schema, *, logprobs: bool) -> None:
-        self._own = pa.schema(_OWN | _PER_TOKEN if logprobs else _OWN)
+    def __init__(
+        self, carried: pa.Schema, added: Mapping[str, pa.DataType], *, logprobs: bool
+    ) -> None:
+        self._own = pa.schema({**_OWN, **(_PER_TOKEN if logprobs else {}), **added})
         fields = list(self._own)
         for field in carried:
             name = field.name
@@ -46,7 +51,7 @@ class ResultsFormat:
 
     def table(self, results: Sequence[Result]) -> pa.Table:
         """The results, in input order."""
-        results = sorted(results, key=lambda result: result.origin.row)
+        results = sorted(results, key=lambda result: result.key)
         own = pa.Table.from_pylist([_own_values(result) for result in results], self._own)
         if not results:
             return self.schema.empty_table()
@@ -57,8 +62,8 @@ class ResultsFormat:
 def _own_values(result: Result) -> dict[str, object]:
     answer, failed = result.answer, result.answer.error is not None
     return {
-        "row": result.origin.row,
-        "item": 0,
+        "row": result.key.row,
+        "item": result.key.item,
         "id": result.origin.id,
         "text": answer.text,
         "finish_reason": answer.finish_reason,
@@ -69,7 +74,14 @@ def _own_values(result: Result) -> dict[str, object]:
         "input_hash": result.input_hash,
         "token_ids": None if failed else answer.token_ids,
         "token_logprobs": None if failed else answer.token_logprobs,
+        **result.added,
     }
+
+
+def carried_name(name: str, names: Sequence[str]) -> str:
+    """What an input column is called among these, which may be a run's or any other file's."""
+    renamed = f"input_{name}"
+    return renamed if "input_hash" in names and renamed in names and name != "hash" else name
 
 
 def take_rows(rows: Sequence[tuple[pa.Table, int]]) -> pa.Table:

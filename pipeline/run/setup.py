@@ -1,49 +1,62 @@
 """Everything that can be checked and worked out before the weights load."""
 
 import logging
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
+from mlx_batch.pipeline.checkpoint.base import Checkpoint
 from mlx_batch.pipeline.checkpoint.chat import ChatTemplate
 from mlx_batch.pipeline.checkpoint.find import find_checkpoint
 from mlx_batch.pipeline.config import Config
-from mlx_batch.pipeline.dataset.rows import NO_COLUMN, Columns, column_names
+from mlx_batch.pipeline.dataset.rows import NO_COLUMN
 from mlx_batch.pipeline.engine.engine import Engine
 from mlx_batch.pipeline.engine.stopping import Stopper
 from mlx_batch.pipeline.errors import RowError, UsageError
 from mlx_batch.pipeline.models.architecture import Encoder
 from mlx_batch.pipeline.models.decoder import Decoder
 from mlx_batch.pipeline.models.families import describe
-from mlx_batch.pipeline.preprocess.prompt import PromptTemplate
 from mlx_batch.pipeline.preprocess.tokenise import PromptTokeniser
 from mlx_batch.pipeline.run.device import choose_device
 from mlx_batch.pipeline.run.memory import plan_memory
+from mlx_batch.pipeline.run.questions import Reader
+from mlx_batch.pipeline.run.results import ResultsFormat
+from mlx_batch.pipeline.run.task import Task
 from mlx_batch.pipeline.sampler.chain import token_biases
-from mlx_batch.pipeline.templates import read_template
+from mlx_batch.pipeline.sampler.grammar import Grammar, read_schema
+from mlx_batch.pipeline.templates import read_text
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, slots=True)
-class Task:
-    """What a job adds to its config."""
-
-    needs_image: bool
-    takes_messages: bool
-    read_answer: Callable[[str], str]
+Model = tuple[Decoder, Encoder | None]
 
 
 class Setup:
-    def __init__(self, config: Config, task: Task, schemas: Mapping[str, pa.Schema]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        task: Task,
+        schemas: Mapping[str, pa.Schema],
+        opened: dict[Hashable, Checkpoint] | None = None,
+    ) -> None:
+        """opened: the checkpoints of other configs, to use again and to add to."""
         self.config, self.task = config, task
         self.warnings: list[str] = []
-        self._read_columns(schemas)
+        self.reader = Reader(config, task, schemas)
+        given = config.generation.json_schema
+        schema = None if given is None else read_schema(given)
         self.device = choose_device(config)
-        self._read_model()
+        self._read_model({} if opened is None else opened)
+        self.task = task.for_family(self.checkpoint.config["model_type"])
+        self.reader = Reader(config, self.task, schemas)  # The model may have changed the prompt.
         self._read_chat()
+        self.grammar = None
+        if schema is not None:
+            self.grammar = Grammar(schema, self.checkpoint.tokenizer, self.stopper.stop_ids)
+        self.results_format = ResultsFormat(
+            self.reader.columns.carried, self.task.fields, logprobs=config.generation.logprobs
+        )
         token_biases(config.sampler, self.checkpoint.tokenizer)  # Refuses an unknown token.
         self._size_engine()
 
@@ -51,35 +64,22 @@ class Setup:
         self.warnings.append(message)
         log.warning("%s", message)
 
-    def _read_columns(self, schemas: Mapping[str, pa.Schema]) -> None:
-        config, names = self.config, column_names(schemas)
-        messages, default = config.input.messages, config.job.prompt
-        may_chat = self.task.takes_messages and config.prompt.text is config.prompt.file is None
-        if messages not in (None, NO_COLUMN) and not may_chat:
-            raise UsageError("input.messages needs job=generate, with no prompt.text or file.")
-        if messages is None and may_chat and "messages" in names:
-            messages, asks_prompt = "messages", "prompt" in names
-        else:
-            messages = None if messages == NO_COLUMN else messages
-            asks_prompt = messages is None
-        self.prompt = PromptTemplate(config.prompt, default if asks_prompt else None)
-        self.columns = Columns(schemas, config.input, self.prompt.variables, messages)
-        if self.task.needs_image and not self.columns.image:
-            raise UsageError(
-                f"job={config.job.name} needs images. Set input.image to the column that has them, "
-                f"out of: {', '.join(names)}."
-            )
-
-    def _read_model(self) -> None:
-        config, wants_images = self.config, self.columns.may_have_images
-        self.checkpoint = find_checkpoint(config.model, wants_images=wants_images)
-        self.architecture = describe(self.checkpoint, config.image)
+    def _read_model(self, opened: dict[Hashable, Checkpoint]) -> None:
+        config, wants_images = self.config, self.reader.columns.may_have_images
+        files = config.model.path, config.model.mmproj, config.model.revision, wants_images
+        if files not in opened:
+            opened[files] = find_checkpoint(config.model, wants_images=wants_images)
+        self.checkpoint, self.image = opened[files], config.image
+        if (least := self.task.least_image_tokens) and not self.image.min_tokens:
+            least = min(least, self.image.max_tokens or least)
+            self.image = self.image.model_copy(update={"min_tokens": least})
+        self.architecture = describe(self.checkpoint, self.image)
         vision = self.architecture.vision
-        if self.columns.image and not vision:
+        if (column := self.reader.columns.image) and not vision:
             why = self.checkpoint.why_no_images() or "reads only text. Choose a vision model."
             ignore = f" To ignore the images, set input.image={NO_COLUMN}."
             raise UsageError(
-                f"The input has images in '{self.columns.image}', but {self.checkpoint.name} {why}"
+                f"The input has images in '{column}', but {self.checkpoint.name} {why}"
                 + ignore * (not self.task.needs_image)
             )
         self.two_way = bool(vision and vision.two_way_tokens)
@@ -93,7 +93,7 @@ class Setup:
         tokenizer = checkpoint.tokenizer
         source, warning = checkpoint.chat_template()
         if file:
-            source, warning = read_template(file, "model.chat_template"), None
+            source, warning = read_text(file, "model.chat_template"), None
         if not source:
             raise UsageError(
                 f"{checkpoint.name} has no chat template. Use an instruction-tuned model, or set "
@@ -125,7 +125,7 @@ class Setup:
             )
         if self.n_ctx > trained:
             self._warn(f"engine.n_ctx={self.n_ctx} is more than the model's trained {trained}.")
-        if not self.columns.may_have_images:
+        if not self.reader.columns.may_have_images:
             self.architecture = replace(self.architecture, vision=None)
         self.memory = plan_memory(
             self.checkpoint, self.architecture, self.device, engine, self.n_ctx
@@ -154,11 +154,16 @@ class Setup:
             "longest_row_in_memory": self.memory.longest_row,
         }
 
-    def load_model(self) -> tuple[Decoder, Encoder | None]:
+    @property
+    def model_key(self) -> Hashable:
+        """The same for configs that can use one loaded model."""
+        return self.checkpoint, replace(self.device, free_bytes=0)
+
+    def load_model(self) -> Model:
         weights, vision = self.checkpoint.weights(), self.architecture.vision
         ops = self.device.load_ops()
         decoder = Decoder(ops, weights, self.architecture.text)
         return decoder, vision.load(ops, weights) if vision else None
 
-    def load_engine(self) -> Engine:
-        return Engine(*self.load_model(), self.stopper, self.limits)
+    def new_engine(self, model: Model) -> Engine:
+        return Engine(*model, self.stopper, self.limits)

@@ -11,14 +11,18 @@ from typing import TYPE_CHECKING
 from mlx_batch.pipeline.errors import UsageError
 
 if TYPE_CHECKING:  # The command's --help must not wait for these.
-    from collections.abc import Iterable, Iterator
+    from collections.abc import Iterable, Iterator, Mapping
+    from pathlib import Path
+    from typing import Any
 
     import pyarrow as pa
 
-    from mlx_batch.jobs.compose import Overrides
-    from mlx_batch.pipeline.run.local import Run
+    from mlx_batch.jobs.export import Exported
+    from mlx_batch.jobs.overrides import Overrides
+    from mlx_batch.jobs.stored import Sweep
+    from mlx_batch.pipeline.run.folder import Run
 
-__all__ = ["UsageError", "run", "stream"]
+__all__ = ["UsageError", "export", "report", "run", "score", "stream", "sweep"]
 
 
 def run(
@@ -41,3 +45,42 @@ def stream(
 
     composed = compose.compose(*overrides, config_dir=config_dir, config_name=config_name)
     return execute.stream(composed, batches)
+
+
+def sweep(
+    *overrides: Overrides,
+    over: Mapping[str, Iterable[Any]] | None = None,
+    config_dir: str | None = None,
+    config_name: str | None = None,
+) -> Sweep:
+    """Do what `mlx-batch run -m` does. `over` has more keys to sweep, each with its values."""
+    from mlx_batch.jobs.overrides import sweep_over
+    from mlx_batch.jobs.sweep import run_sweep
+
+    return run_sweep(*sweep_over(overrides, over or {}), config_dir, config_name)
+
+
+def score(
+    path: str | Path,
+    *overrides: Overrides,
+    config_dir: str | None = None,
+    config_name: str | None = None,
+) -> dict[str, Any]:
+    """The metrics of a run, of each run of a sweep, or of Parquet with a `text` column."""
+    from mlx_batch.jobs.execute import score_path
+
+    return score_path(path, overrides, config_dir, config_name)
+
+
+def report(path: str | Path) -> Path:
+    """Write `report.html` again for a run or a sweep."""
+    from mlx_batch.jobs.execute import report_path
+
+    return report_path(path)
+
+
+def export(path: str | Path, *, format: str = "jsonl", to: str | Path | None = None) -> Exported:
+    """Write a run's answers as `jsonl`, `coco` or `txt`. The result has `path`, and two counts."""
+    from mlx_batch.jobs.export import export_run
+
+    return export_run(path, format, to)

@@ -8,7 +8,7 @@ import pytest
 from mlx_batch.mlx_kernels.ops import PAGE_TOKENS
 from mlx_batch.pipeline.config import GenerationConfig
 from mlx_batch.pipeline.engine.pages import CacheKind
-from mlx_batch.pipeline.engine.request import ImageInput, Request
+from mlx_batch.pipeline.engine.request import ImageInput, Request, RowKey
 from mlx_batch.pipeline.engine.scheduler import Limits, Scheduler
 
 BLOCK = 30  # The tokens of a two-way image.
@@ -20,7 +20,7 @@ def request(row, tokens, max_tokens, image=None):
     fits = image and len(ids) > 50 + BLOCK
     images = (ImageInput(image, None, 50 + np.arange(BLOCK), two_way=True),) if fits else ()
     generation = GenerationConfig.model_construct(max_tokens=max_tokens)
-    return Request((row, 0), ids, np.arange(len(ids)), images, None, generation)
+    return Request(RowKey(row, 0), ids, np.arange(len(ids)), images, None, generation)
 
 
 def contents(row):
@@ -96,7 +96,7 @@ def test_every_row_finishes_and_reads_only_its_own_keys(seed):
 def test_a_common_beginning_is_computed_once(share, shared_tokens):
     scheduler = Scheduler(Limits(2048, 512, 4, share, (CacheKind(100, 1),)))
     run(scheduler, [request(row, [1] * 130 + [row], 2) for row in range(4)], random.Random(0))
-    assert scheduler.shared_tokens == shared_tokens
+    assert scheduler.shared_tokens[0] == shared_tokens
 
 
 def test_a_request_that_could_never_run_is_refused():

@@ -1,0 +1,4 @@
+# @package _global_
+# For a COCO JSON file as input.path.
+job:
+  truth: captions

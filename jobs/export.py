@@ -1,0 +1,173 @@
+"""Writes a run's answers in the form that the next tool wants. It never overwrites anything."""
+
+import base64
+import filecmp
+import json
+import logging
+import math
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+import pyarrow.parquet as pq
+
+from mlx_batch.jobs.boxes.tasks import BoxTask, Detect, corners
+from mlx_batch.jobs.display import showing_log
+from mlx_batch.jobs.stored import ScoredRun, reopen
+from mlx_batch.pipeline.dataset.folder import IMAGE_SUFFIXES
+from mlx_batch.pipeline.errors import RowError, UsageError, suggestion
+from mlx_batch.pipeline.run.folder import replacing
+from mlx_batch.pipeline.run.results import carried_name
+
+log = logging.getLogger(__name__)
+FORMATS = "jsonl", "coco", "txt"
+_SHOWN_FAULTS = 5
+Row = dict[str, Any]
+
+
+class Exported(NamedTuple):
+    path: Path
+    written: int
+    skipped: int
+
+
+def export_run(path: str | Path, form: str, to: str | Path | None) -> Exported:
+    if form not in FORMATS:
+        raise UsageError(f"There is no format '{form}'. {suggestion(form, FORMATS)}")
+    scored = reopen(Path(path).expanduser())
+    target = Path(to).expanduser() if to else scored.run.path / "export"
+    try:
+        target.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"Cannot make the folder {target}: {error.strerror}.") from None
+    with showing_log():
+        export = _Export(scored)
+        if form == "txt":
+            export.captions(target.resolve())
+        elif form == "jsonl":
+            _write_new(target := target / "results.jsonl", export.json_lines())
+        else:
+            _write_new(target := target / "results.json", export.coco())
+        if export.skipped:
+            log.warning("%d rows were left out.", export.skipped)
+    return Exported(target, export.rows - export.skipped, export.skipped)
+
+
+class _Export:
+    def __init__(self, scored: ScoredRun) -> None:
+        self._scored = scored
+        self.rows = self.skipped = 0
+
+    def _rows(self) -> Iterator[Row]:
+        for part in self._scored.run.parts():
+            for batch in pq.ParquetFile(part).iter_batches(256):
+                self.rows += len(batch)
+                yield from batch.to_pylist()
+
+    def _answered(self) -> Iterator[Row]:
+        for row in self._rows():
+            if row["error"] is None:
+                yield row
+            else:
+                self._skip(row, "it failed.")
+
+    def _skip(self, row: Row, reason: str) -> None:
+        self.skipped += 1
+        if self.skipped <= _SHOWN_FAULTS:
+            log.warning("Row %d (%.100s) is left out: %s", row["row"], row["id"], reason)
+
+    def json_lines(self) -> Iterator[str]:
+        return (
+            json.dumps(_plain(row), ensure_ascii=False, default=str) + "\n" for row in self._rows()
+        )
+
+    def coco(self) -> Iterator[str]:
+        yield "["
+        for number, entry in enumerate(self._coco_entries()):
+            yield ("," if number else "") + "\n" + json.dumps(entry)
+        yield "\n]\n"
+
+    def _coco_entries(self) -> Iterator[Row]:
+        task, numbers = self._scored.task, dict[str, int]()
+        for row in self._answered():
+            name = row["id"] or ""
+            image = {"image_id": int(name) if name.isascii() and name.isdigit() else name}
+            if not isinstance(task, BoxTask):
+                yield image | {"caption": row["text"]}
+                continue
+            labels = None
+            if isinstance(task, Detect):
+                labels = task.labels(
+                    {n: row[carried_name(n, list(row))] for n in task.columns.values()}
+                )
+                ids = dict(zip(row.get("labels") or (), row.get("label_ids") or (), strict=False))
+                for label in labels or ():
+                    numbers.setdefault(label, ids.get(label, len(numbers) + 1))
+            for box in row["boxes"]:
+                if labels is None or box["label"] in labels:
+                    x1, y1, x2, y2 = corners(box)
+                    category = {"category_id": numbers.get(box["label"], 1), "label": box["label"]}
+                    yield (
+                        image
+                        | category
+                        | {"bbox": [x1, y1, x2 - x1, y2 - y1], "score": box["confidence"]}
+                    )
+
+    def captions(self, target: Path) -> None:
+        column = self._scored.run.record["identity"]["input"]["image"]
+        written: set[tuple[int, int]] = set()  # As files, since names may differ only in case.
+        for row in self._answered():
+            try:
+                file = target / _caption_name(row, column)
+                if not file.parent.resolve().is_relative_to(target):
+                    raise RowError(f"a link takes {file} outside the folder.")
+                file.parent.mkdir(parents=True, exist_ok=True)
+                text = row["text"].encode()
+                try:
+                    with file.open("xb") as new:
+                        new.write(text)
+                except FileExistsError:
+                    if _identity(file) in written:
+                        raise RowError(f"{file} is already another row's.") from None
+                    if file.stat().st_size != len(text) or file.read_bytes() != text:
+                        raise RowError(f"{file} exists, with another text.") from None
+                written.add(_identity(file))
+            except (RowError, ValueError, OSError) as error:
+                self._skip(row, str(error))
+
+
+def _identity(file: Path) -> tuple[int, int]:
+    status = file.stat()
+    return status.st_dev, status.st_ino
+
+
+def _caption_name(row: Row, column: str | None) -> PurePosixPath:
+    """The image's own path, from the id or else the image's cell, with .txt for its suffix."""
+    for name in row["id"], row.get(f"{column}_path"), row.get(column or ""):
+        path = PurePosixPath(name.replace("\\", "/") if isinstance(name, str) else "")
+        if path.suffix.lower() in IMAGE_SUFFIXES:
+            path = path.with_suffix(".txt")
+            break
+    else:
+        path = PurePosixPath(f"{row['id'] or row['row']}.txt")
+    return PurePosixPath(path.name) if path.is_absolute() or ".." in path.parts else path
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no bytes and no NaN."""
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _write_new(path: Path, pieces: Iterable[str]) -> None:
+    """A file that is already there must be the same."""
+    with replacing(path) as file:
+        file.writelines(piece.encode() for piece in pieces)
+        file.flush()
+        if path.is_symlink() or (path.exists() and not filecmp.cmp(path, file.name, shallow=False)):
+            raise UsageError(f"{path} exists, with other contents. Remove it, or choose --to.")

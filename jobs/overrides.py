@@ -1,0 +1,154 @@
+"""Reads overrides: values as people type them, and the values of a sweep."""
+
+import hashlib
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import islice, product
+from typing import Any, NamedTuple
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from mlx_batch.pipeline.errors import UsageError
+
+Overrides = str | Sequence[str] | Mapping[str, Any]
+
+MOST_CONFIGS = 1000
+_PROMPTS = {"prompt.text", "prompt.system", "job.prompt"}
+# Hydra's grammar rejects or splits what people write for these, so they bypass it.
+_AS_TYPED = _PROMPTS | {
+    *("input.path", "input.image_folder", "output.path", "prompt.file"),
+    *("model.path", "model.mmproj", "model.chat_template", "model.revision", "sampler.chain"),
+    *("input.image", "input.id", "input.messages", "job.phrase", "job.truth"),
+}
+_MAY_BE_LISTS = {"input.path", "sampler.chain"}
+_TEXT_AT_A_PINCH = {"generation.stop", "generation.json_schema", "job.labels"}
+_HOLD_MAPPINGS = {"sampler.logit_bias", "generation.json_schema", "job.convention"}
+_QUOTED = r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'"""
+
+
+def assignments(overrides: Iterable[Overrides]) -> Iterator[tuple[str, Any, bool]]:
+    """Each key, its value, and whether that is text that has yet to be parsed."""
+    for given in overrides:
+        if isinstance(given, Mapping):
+            yield from ((key, value, False) for key, value in _flattened(given))
+        else:
+            texts = [given] if isinstance(given, str) else given
+            yield from ((*_split(text), True) for text in texts)
+
+
+def _split(override: str) -> tuple[str, str]:
+    key, equals, value = override.partition("=")
+    if key.startswith("~"):
+        raise UsageError(f"A key cannot be deleted. To unset it, write {key[1:]}=null.")
+    if not equals:
+        raise UsageError(f"'{override}' is not key=value. Put quotes around a value with spaces.")
+    return key.lstrip("+"), value
+
+
+def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterable[tuple[str, Any]]:
+    for name, value in values.items():
+        key = prefix + name.lstrip("+")
+        if isinstance(value, Mapping) and key not in _HOLD_MAPPINGS:
+            yield from _flattened(value, f"{key}.")
+        else:
+            yield key, value
+
+
+def parse_value(key: str, text: str) -> Any:
+    try:
+        override = OverridesParser.create().parse_override(f"key={text}")
+    except HydraException:
+        if key == "job.labels" and text.startswith("[") and text.endswith("]"):
+            return literal([_bare(label.strip()) for label in _at_commas(text[1:-1])])
+        if key in _AS_TYPED or (key in _TEXT_AT_A_PINCH and not text.startswith("[")):
+            return literal(text)
+        raise UsageError(f"Cannot read the value of {key}={text}. Put it in quotes.") from None
+    sweep = override.is_sweep_override()
+    if key not in _AS_TYPED:
+        if sweep:
+            raise UsageError(
+                f"{key}={text} is several values. Give one, a list as [a,b], or -m to sweep."
+            )
+        return override.value()
+    if text == "null":
+        return None
+    if not sweep and text == text.strip():
+        is_list = key in _MAY_BE_LISTS and text.startswith("[") and not os.path.exists(text)  # noqa: PTH110
+        if is_list or text.startswith(("'", '"')):
+            return literal(override.value())
+    return literal(text)
+
+
+def literal(value: Any) -> Any:
+    """Keep OmegaConf from reading `${...}` in a value as an interpolation."""
+    if isinstance(value, dict):
+        return {key: literal(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [literal(each) for each in value]
+    if isinstance(value, str | os.PathLike):
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", os.fspath(value))
+    return value
+
+
+class Choice(NamedTuple):
+    """One config of a sweep."""
+
+    shown: dict[str, str]  # Each swept key's value.
+    overrides: list[Overrides]
+
+    @property
+    def name(self) -> str:
+        """For its folder. The hash tells apart those that differ only in what is left out."""
+        words = "_".join(f"{k.rpartition('.')[2]}-{v[-24:]}" for k, v in self.shown.items())
+        digest = hashlib.sha256(repr(sorted(self.shown.items())).encode()).hexdigest()[:6]
+        return f"{re.sub(r'[^A-Za-z0-9._-]+', '-', words)[:80] or 'run'}_{digest}"
+
+
+def sweep_over(
+    overrides: Iterable[Overrides], over: Mapping[str, Iterable[Any]]
+) -> tuple[list[Overrides], list[Choice]]:
+    """The overrides that all configs share, and every combination of the others."""
+    options: dict[str, dict[str, Overrides]] = {}  # By key, and then by how the value is shown.
+    for key, value, typed in assignments(overrides):
+        values = _alternatives(key, value) if typed else [value]
+        options[key] = {_bare(str(v)): f"{key}={v}" if typed else {key: v} for v in values}
+    for key, listed in over.items():
+        options[key] = {str(value): {key: value} for value in islice(listed, MOST_CONFIGS + 1)}
+    swept = {key: values for key, values in options.items() if len(values) != 1}
+    if "output.path" in swept:
+        raise UsageError("output.path is the sweep's one folder, and cannot be swept.")
+    if not 0 < math.prod(map(len, swept.values())) <= MOST_CONFIGS:
+        raise UsageError(f"A sweep must have from 1 to {MOST_CONFIGS} configs.")
+    fixed = [one for key in options if key not in swept for one in options[key].values()]
+    shown = [dict(zip(swept, each, strict=True)) for each in product(*swept.values())]
+    return fixed, [Choice(each, [swept[k][v] for k, v in each.items()]) for each in shown]
+
+
+def _alternatives(key: str, text: str) -> list[str]:
+    if key in _PROMPTS:  # Only as Hydra would have them: each one in quotes.
+        several = re.fullmatch(rf"(?:{_QUOTED})(?:\s*,\s*(?:{_QUOTED}))+", text, re.DOTALL)
+        return re.findall(_QUOTED, text, re.DOTALL) if several else [text]
+    if key in _AS_TYPED and os.path.exists(text):  # noqa: PTH110
+        return [text]
+    with suppress(HydraException):
+        override = OverridesParser.create().parse_override(f"key={text}")
+        if override.is_range_sweep() or text.startswith("choice("):
+            return list(islice(override.sweep_string_iterator(), MOST_CONFIGS + 1))
+    return [each.strip() for each in _at_commas(text)]
+
+
+def _at_commas(text: str) -> list[str]:
+    """Not at those in brackets or quotes. An apostrophe within a word opens nothing."""
+    parts, depth = [""], 0
+    for piece in re.findall(rf"(?<!\w)(?:{_QUOTED})|.", text, re.DOTALL):
+        depth += (piece in "([{") - (piece in ")]}")
+        parts[-1:] = [parts[-1], ""] if piece == "," and depth <= 0 else [parts[-1] + piece]
+    return parts
+
+
+def _bare(text: str) -> str:
+    return text[1:-1] if re.fullmatch(_QUOTED, text, re.DOTALL) else text

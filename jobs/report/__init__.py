@@ -1,0 +1,1 @@
+"""`report.html`: one offline file. Python gathers its data, and `page/` draws it."""

@@ -1,0 +1,1 @@
+"""Scores, with bootstrap intervals. `score.score` is the way in."""

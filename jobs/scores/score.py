@@ -1,0 +1,96 @@
+"""From answers to a job's metrics."""
+
+import logging
+from array import array
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from mlx_batch.jobs.boxes.tasks import BoxTask, Detect, Ground
+from mlx_batch.jobs.scores.answers import Answers, Marked
+from mlx_batch.jobs.scores.bootstrap import Bootstrap, Estimate
+from mlx_batch.jobs.scores.captions import Captions
+from mlx_batch.jobs.scores.detection import Detections
+from mlx_batch.mlx_kernels.ops import HostArray
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class Scores:
+    counts: dict[str, int]
+    rows: HostArray  # The input row of each answer.
+    failed: HostArray
+    by_answer: HostArray  # Each one's IoU or CIDEr-D; NaN where it has no truth.
+    estimates: dict[str, Estimate] = field(default_factory=dict)  # Sweeps rank by the first.
+
+    def metrics(self) -> dict[str, Any]:
+        values = {name: each.value for name, each in self.estimates.items()}
+        intervals = {name: each.interval for name, each in self.estimates.items()}
+        return {**self.counts, **values, **({"intervals": intervals} if intervals else {})}
+
+
+def score(answers: Answers) -> Scores:
+    """A failed row, or one whose truth cannot be read, is a miss. One with no truth is left out."""
+    task, captions, detections = answers.task, Captions(), Detections()
+    counts = Counter(rows=0, errors=0, **({"unparsed": 0} if isinstance(task, BoxTask) else {}))
+    failed, labelled, rows, overlaps = array("b"), array("b"), array("q"), array("d")
+    faults, resized = list[str](), list[str]()
+    for marked in answers:
+        counts["rows"] += 1
+        counts["errors"] += marked.text is None
+        failed.append(marked.text is None)
+        if marked.boxes == []:
+            counts["unparsed"] += 1
+        if marked.fault:
+            counts["unreadable"] += 1
+            faults[:] = faults or [f"row {marked.row}: {marked.fault}"]
+        resized[:] = resized or _other_size(marked)
+        labelled.append(bool(task.job.truth) and (marked.truth is not None or bool(marked.fault)))
+        rows.append(marked.row)
+        if not labelled[-1]:
+            continue
+        if not isinstance(task, BoxTask):
+            captions.add(marked.text or "", marked.truth or [""])
+            continue
+        missed = marked.fault or marked.boxes is None
+        overlaps.append(0 if missed else task.overlap(marked.boxes or [], marked.truth))
+        if isinstance(task, Detect):
+            detections.add(marked.boxes or [], marked.truth or [], marked.labels)
+
+    if faults:
+        log.warning(
+            "%d rows cannot be scored, and count as misses. In %s", counts["unreadable"], *faults
+        )
+    if resized and task.job.truth:
+        log.warning("The true boxes may be for images of another size: %s", *resized)
+    if task.job.truth:
+        counts["unlabelled"] = labelled.count(0)
+    scores = Scores(counts, np.array(rows), np.array(failed, bool), np.full(len(failed), np.nan))
+    if not any(labelled):
+        return scores
+    bootstrap, own = Bootstrap(scores.rows[np.array(labelled, bool)]), np.array(overlaps)
+    if isinstance(task, Ground):
+        accuracies = {
+            f"accuracy@{least}": bootstrap.mean(own >= least) for least in (0.5, 0.75, 0.9)
+        }
+        scores.estimates = accuracies | {"mean_iou": bootstrap.mean(own)}
+    elif isinstance(task, Detect):
+        scores.estimates = detections.score(bootstrap)
+        counts["unknown_labels"] = detections.unknown_labels
+    else:
+        scores.estimates, own = captions.score(bootstrap)
+    scores.by_answer[np.array(labelled, bool)] = own
+    return scores
+
+
+def _other_size(marked: Marked) -> list[str]:
+    stated = marked.values.get("width"), marked.values.get("height")
+    seen = marked.values.get(".image_width"), marked.values.get(".image_height")
+    if None in (*stated, *seen) or stated == seen:
+        return []
+    return [
+        "row {} says {} x {}, and its upright image is {} x {}.".format(marked.row, *stated, *seen)
+    ]

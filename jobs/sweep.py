@@ -1,0 +1,181 @@
+"""Runs every config of a sweep, sharing what they have in common, and ranks them."""
+
+import hashlib
+import json
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from mlx_batch.jobs.compose import Composed, compose
+from mlx_batch.jobs.display import showing_log
+from mlx_batch.jobs.execute import finish, run_jobs
+from mlx_batch.jobs.overrides import Choice, Overrides
+from mlx_batch.jobs.report.write import write_sweep_report
+from mlx_batch.jobs.stored import ScoredRun, Sweep
+from mlx_batch.jobs.tasks import job_input, task_of
+from mlx_batch.pipeline.checkpoint.base import Checkpoint
+from mlx_batch.pipeline.dataset.rows import Source
+from mlx_batch.pipeline.errors import UsageError
+from mlx_batch.pipeline.run.folder import replacing
+from mlx_batch.pipeline.run.local import Job, load_model
+from mlx_batch.pipeline.run.setup import Setup
+
+log = logging.getLogger(__name__)
+_MOST_TOGETHER = 64  # Each holds a lock file open.
+_COUNTS = "rows", "errors", "unparsed", "resumed_rows", "images_encoded", "completion_tokens"
+_TIMES = "seconds", "rows_per_s", "rows_per_s_alone"
+
+
+def run_sweep(
+    fixed: Sequence[Overrides],
+    choices: Sequence[Choice],
+    config_dir: str | None = None,
+    config_name: str | None = None,
+) -> Sweep:
+    errors: dict[str, Exception] = {}  # These are all by the config's name.
+    composed: dict[str, Composed] = {}
+    for choice in choices:
+        with _noting(errors, choice.name):
+            composed[choice.name] = compose(
+                *fixed, *choice.overrides, config_dir=config_dir, config_name=config_name
+            )
+    _need_one(composed, errors)
+    with showing_log():
+        sweep = Sweep(_folder(list(composed.values())))
+        jobs = _jobs(composed, sweep.path, errors)
+        _need_one(jobs, errors)
+        for name, error in errors.items():
+            log.warning("%s is left out: %s", name, error)
+        log.info("Writing %d runs to %s", len(jobs), sweep.path)
+        for sharing in _by(jobs, lambda job: job.setup.model_key):
+            with _noting(errors, *sharing):
+                _run_on_one_model(sharing, errors)
+        scored = {}
+        for name in [name for name in jobs if name not in errors]:
+            with _noting(errors, name):
+                scored[name] = finish(jobs[name])
+        _need_one(scored, errors)
+        ranked = _write_table(sweep, choices, scored, errors)
+        write_sweep_report(sweep, ranked)
+    return sweep
+
+
+@contextmanager
+def _noting(errors: dict[str, Exception], *names: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Whatever stops one config must not stop the others.
+        log.debug("%s failed.", ", ".join(names), exc_info=True)
+        errors.update(dict.fromkeys(names, error.with_traceback(None)))  # It would hold the model.
+
+
+def _need_one(left: dict[str, Any], errors: dict[str, Exception]) -> None:
+    if not left:
+        raise next(iter(errors.values()))
+
+
+def _folder(composed: list[Composed]) -> Path:
+    configs = [each.config for each in composed]
+    # Not part of a run's identity, so they do not move the sweep either.
+    apart = {
+        "output": True,
+        "input": {"limit"},
+        "engine": {"n_batch", "n_ubatch", "n_parallel", "threads"},
+    }
+    digest = hashlib.sha256(repr([c.model_dump(exclude=apart) for c in configs]).encode())  # type: ignore[arg-type]
+    path = Path(configs[0].output.path or f"outputs/sweep-{digest.hexdigest()[:12]}").expanduser()
+    if not Sweep(path).exists:
+        for name in "run.json", "report.html":
+            if (path / name).exists():
+                raise UsageError(
+                    f"{path} has a {name}, and is no sweep's. Choose another output.path."
+                )
+    return path
+
+
+def _jobs(
+    composed: dict[str, Composed], folder: Path, errors: dict[str, Exception]
+) -> dict[str, Job]:
+    checkpoints: dict[Hashable, Checkpoint] = {}
+    sources: dict[Hashable, Source] = {}
+    jobs = {}
+    for warning in dict.fromkeys(
+        warning for each in composed.values() for warning in each.warnings
+    ):
+        log.warning("%s", warning)
+    for name, each in composed.items():
+        with _noting(errors, name):
+            output = each.config.output.model_copy(update={"path": str(folder / name)})
+            config = each.config.model_copy(update={"output": output})
+            source = sources[config.input] = sources.get(config.input) or job_input(config)
+            setup = Setup(config, task_of(config.job), source.schemas, checkpoints)
+            jobs[name] = Job(setup, source, each.warnings)
+    return jobs
+
+
+def _by(jobs: dict[str, Job], key: Callable[[Job], Hashable]) -> Iterable[dict[str, Job]]:
+    groups: defaultdict[Hashable, dict[str, Job]] = defaultdict(dict)
+    for name, job in jobs.items():
+        groups[key(job)][name] = job
+    return groups.values()
+
+
+def _run_on_one_model(jobs: dict[str, Job], errors: dict[str, Exception]) -> None:
+    began = time.perf_counter()
+    model = load_model(next(iter(jobs.values())).setup)
+    load_seconds = time.perf_counter() - began
+    for group in _by(jobs, lambda job: job.engine_key):
+        for start in range(0, len(group), _MOST_TOGETHER):
+            names, failed = list(group)[start : start + _MOST_TOGETHER], dict[str, Exception]()
+            with _noting(failed, *names):
+                run_jobs([jobs[name] for name in names], model, load_seconds)
+            for (
+                name
+            ) in failed:  # Each goes on alone from its saved rows, to find whose fault it was.
+                with _noting(errors, name):
+                    run_jobs([jobs[name]], model, load_seconds)
+
+
+def _write_table(
+    sweep: Sweep,
+    choices: Sequence[Choice],
+    scored: dict[str, ScoredRun],
+    errors: dict[str, Exception],
+) -> list[ScoredRun]:
+    """Returns the runs, the best first. With no scores, that is the fastest."""
+    scores = list(dict.fromkeys(name for each in scored.values() for name in each.scores.estimates))
+    metrics = {name: each.run.metrics for name, each in scored.items()}
+    by = scores[0] if scores else "rows_per_s_alone"
+    order = sorted(
+        scored, key=lambda name: (by not in metrics[name], -(metrics[name].get(by) or 0))
+    )
+    best, shown = scored[order[0]], {choice.name: choice.shown for choice in choices}
+
+    rows = []
+    for rank, name in enumerate(order, 1):
+        own, row = scored[name], metrics[name] | shown[name] | {"rank": rank, "folder": name}
+        row |= {f"{score}_interval": each.interval for score, each in own.scores.estimates.items()}
+        if rank > 1 and by in own.scores.estimates and own.same_rows(best):
+            gap = best.scores.estimates[by].minus(own.scores.estimates[by])
+            row |= {"gap": gap.value, "gap_interval": gap.interval}
+        rows.append(row)
+    for name, error in errors.items():
+        rows.append(shown[name] | {"folder": name, "error": str(error) or repr(error)})
+
+    keys, interval = list(choices[0].shown), pa.list_(pa.float64())
+    fields = {"rank": pa.int32(), "folder": pa.string(), **dict.fromkeys(keys, pa.string())}
+    for score in *scores, "gap":
+        fields |= {score: pa.float64(), f"{score}_interval": interval}
+    fields |= dict.fromkeys(_COUNTS, pa.int64()) | dict.fromkeys(_TIMES, pa.float64())
+    record = {"keys": keys, "scores": scores, "ranked_by": by if scores else None}
+    schema = pa.schema(fields | {"error": pa.string()}, {"sweep": json.dumps(record)})
+    with replacing(sweep.path / "sweep.parquet") as file:
+        pq.write_table(pa.Table.from_pylist(rows, schema), file)
+    return [scored[name] for name in order]

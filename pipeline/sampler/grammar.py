@@ -1,0 +1,78 @@
+"""Keeps answers within a JSON schema, through llguidance."""
+
+import json
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from mlx_batch.mlx_kernels.ops import HostArray
+from mlx_batch.pipeline.checkpoint.tokenizer import Tokenizer
+from mlx_batch.pipeline.errors import UsageError
+from mlx_batch.pipeline.templates import read_text
+
+# Between two tokens of JSON: a space, or one line's break and its indent. So none can stall there.
+_WHITE_SPACE = r"\x20|\x0A[\x20\x09]{0,16}"
+
+
+def read_schema(given: str | dict[str, Any]) -> dict[str, Any]:
+    """From a mapping, JSON text, or the path of a JSON file."""
+    if isinstance(given, dict):
+        return given
+    key, inline = "generation.json_schema", given.lstrip().startswith("{")
+    try:
+        schema = json.loads(given if inline else read_text(given, key))
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{key}: {'it' if inline else given} is not JSON: {error}.") from None
+    if not isinstance(schema, dict):
+        raise UsageError(f"{key}: {given} does not hold a JSON object.")
+    return schema
+
+
+class Cursor:
+    """One answer's place in the schema."""
+
+    def __init__(self, matcher: Any) -> None:
+        self._matcher = matcher
+
+    def allowed(self) -> HostArray:
+        """A bit for each token."""
+        return np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+
+    def advance(self, token: int) -> str | None:
+        """Returns the reason, if the answer cannot go on."""
+        self._matcher.consume_token(token)
+        return self._matcher.get_error().partition("\n")[0] or None
+
+    @property
+    def complete(self) -> bool:
+        return bool(self._matcher.is_stopped())
+
+
+class Grammar:
+    def __init__(self, schema: dict[str, Any], tokenizer: Tokenizer, ends: Collection[int]) -> None:
+        from llguidance import LLMatcher, LLTokenizer  # Most runs have no use for it.
+
+        self.schema = schema
+        try:
+            vocabulary = LLTokenizer(tokenizer.as_json(), tokenizer.size, sorted(ends) or None)
+            source = LLMatcher.grammar_from_json_schema(
+                json.dumps(schema), overrides={"whitespace_pattern": _WHITE_SPACE, "lenient": False}
+            )
+        except ValueError as error:
+            raise UsageError(f"generation.json_schema cannot be used: {error}") from None
+        self._start = LLMatcher(vocabulary, source, log_level=0)
+        if reason := self._start.get_error().partition("\n")[0]:
+            raise UsageError(f"generation.json_schema cannot be used: {reason}")
+
+    def start(self) -> Cursor:
+        return Cursor(self._start.deep_copy())
+
+
+def allowed_tokens(cursors: Sequence[Cursor | None], width: int) -> HostArray:
+    """bool [rows, width]. A row with no cursor may have any token."""
+    allowed = np.ones((len(cursors), width), np.uint8)
+    for row, cursor in zip(allowed, cursors, strict=True):
+        if cursor:
+            row[:] = np.unpackbits(cursor.allowed(), count=width, bitorder="little")
+    return allowed.view(np.bool_)

@@ -1,0 +1,95 @@
+"""From an answer's text to boxes in pixels."""
+
+import json
+import random
+
+import pytest
+
+from mlx_batch.jobs.boxes.conventions import KNOWN, in_pixels
+from mlx_batch.jobs.boxes.parser import find_boxes
+from mlx_batch.pipeline.preprocess.processors import Sizes
+
+A, B = [12, 34, 560, 780], [1, 2, 3, 4]
+
+
+def read(text):
+    return [(box.numbers, box.label) for box in find_boxes(text)]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (f'```json\n[\n\t{{"bbox_2d": {A}, "label": "cat"}}\n]\n```', [(A, "cat")]),
+        (
+            f'Sure, it\'s "here", as in {B}: {{"label": "cat", "box_2d": {A}}} {{Done}}',
+            [(A, "cat")],
+        ),
+        (f"{{'bbox_2d': {A}, 'label': 'cat'}}", [(A, "cat")]),
+        (f'{{"bbox_2d": {A}, "label": "a", "bbox_2d": {B}, "label": "b"}}', [(A, "a"), (B, "b")]),
+        (f'{{"label": "a", "bbox_2d": {A}, "label": "b", "bbox_2d": {B}}}', [(A, "a"), (B, "b")]),
+        (f'{{"bbox_2d": {A}, "bbox_2d": {B}, "label": "a"}}', [(A, "a"), (B, "a")]),
+        (f'{{"label": "a", "boxes": [{A}, {B}]}}', [(A, "a"), (B, "a")]),
+        (f'[{{"bbox_2d": {A}, "label": "a"}}, {{"bbox_2d": [1, 2, 3, 4', [(A, "a")]),
+        (
+            f'[{{"bbox_2d": {A}, "label": "a"}}, {{"bbox_2d": {B}, "label": "b',
+            [(A, "a"), (B, None)],
+        ),
+        (f'{{"bbox_2d": {A}, "label": "not }} {B} \\"\\u732b\\""}}', [(A, f'not }} {B} "猫"')]),
+        (f'{{"bbox_2d": "{A}", "color": {B}}}', [(A, None)]),
+        ('{"bbox_2d": ["12", "34", 560.0, 7.8e2]}', [(A, None)]),
+        (f'{{"cat": {A}, "dog": {B}}}', [(A, "cat"), (B, "dog")]),
+        ("<|box_start|>(12,34),(560,780)<|box_end|>", [(A, None)]),
+        (f"<ref>cat</ref><box>[{A}, {B}]</box>", [(A, "cat"), (B, "cat")]),
+        (f"the cat[{A}]", [(A, None)]),
+        ("<loc0012><loc0034><loc0560><loc0780> cat ; <loc0001><loc0002><loc0003>", [(A, "cat")]),
+        ('There is none. [] {"point_2d": [1, 2]} [1, 2, 3] [1, 2, 3, 4, 5] [x1, y1, x2, y2]', []),
+    ],
+)
+def test_what_models_write(text, expected):
+    assert read(text) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "numbers"),
+    [
+        ("qwen3_vl", [100, 250, 500, 1000]),
+        ("qwen3_vl", [500, 1000, 100, 250]),
+        ("gemini", [250, 100, 1000, 500]),
+        ("paligemma", [256, 102.4, 1024, 512]),
+        ("qwen2_5_vl", [5.6, 7, 28, 28]),
+        ("pixels", [20, 20, 100, 80]),
+        ("unit", [0.1, 0.25, 0.5, 1]),
+    ],
+)
+def test_conventions(name, numbers):
+    found = in_pixels(numbers, KNOWN[name].convention, Sizes(200, 80, 56, 28))
+    assert found == pytest.approx((20, 20, 100, 80))
+
+
+def test_an_answer_cut_anywhere_keeps_exactly_its_whole_boxes():
+    rng = random.Random(0)
+    for _ in range(20):
+        labels = ["".join(rng.choices("a {}[]\"'\\,:1猫", k=6)) for _ in range(3)]
+        boxes = [{"bbox_2d": rng.choices(range(1001), k=4), "label": each} for each in labels]
+        text = json.dumps(boxes, indent=rng.choice([None, 2]), ensure_ascii=rng.random() < 0.5)
+        assert read(text) == [tuple(box.values()) for box in boxes]
+        ends = [box.span[1] for box in find_boxes(text)]
+        for cut in range(len(text)):
+            whole = [box["bbox_2d"] for box, end in zip(boxes, ends, strict=True) if end <= cut]
+            assert [numbers for numbers, _ in read(text[:cut])] == whole
+
+
+def test_any_text_gives_boxes_of_four_numbers():
+    rng = random.Random(0)
+    pieces = [
+        *"[](){},:'\"\\ -.",
+        "1",
+        "9e99",
+        '"bbox"',
+        '"label"',
+        '"score"',
+        "<loc0001>",
+        "1,2,3,4",
+    ]
+    found = [box for _ in range(3000) for box in find_boxes("".join(rng.choices(pieces, k=40)))]
+    assert {len(box.numbers) for box in found} == {4}

@@ -1,0 +1,175 @@
+"""`mlx-batch score` on another engine's answers, against figures worked out elsewhere."""
+
+import json
+from collections import defaultdict
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import mlx_batch
+from mlx_batch.jobs.boxes.cells import TrueObject
+from mlx_batch.jobs.scores.bootstrap import Bootstrap
+from mlx_batch.jobs.scores.captions import words
+from mlx_batch.jobs.scores.detection import Detections
+from tests.conftest import write_parquet
+from tests.pictures import png
+
+GROUND = "job=ground", "job.truth=bbox", "job.truth_format=xywh", "job.convention=qwen3_vl"
+
+
+def scored(columns, *overrides):
+    write_parquet("answers.parquet", columns)
+    return mlx_batch.score("answers.parquet", *overrides)
+
+
+def test_grounding(command):
+    texts = [
+        "[0, 0, 500, 500]",
+        "[0,0,500,400] [0,0,500,500]",
+        "[0,0,250,500]",
+        "No.",
+        None,
+        "[0,0,1,1]",
+    ]
+    columns = {"text": texts, "bbox": [[0, 0, 100, 50]] * 5 + [None]}
+    write_parquet("a.parquet", columns | {"width": [200] * 6, "height": [100] * 6})
+    status, out, _ = command("score", "a.parquet", *GROUND)
+    found = json.loads(out)
+    assert [found[f"accuracy@{least}"] for least in (0.5, 0.75, 0.9)] == [0.6, 0.4, 0.2]
+    assert found["mean_iou"] == pytest.approx((1 + 0.8 + 0.5) / 5)
+    assert [status, *map(found.get, ("rows", "errors", "unparsed", "unlabelled"))] == [
+        0,
+        6,
+        1,
+        1,
+        1,
+    ]
+    assert scored(columns | {"image": [png(0, 200, 100)] * 6}, *GROUND) == found
+    assert (
+        "'width' and 'height'"
+        in command("score", "answers.parquet", *GROUND, "input.image=none").err
+    )
+
+
+def test_qwen2_5s_frame_is_its_resized_image():
+    row = {
+        "text": ["[0, 0, 322, 238]"],
+        "bbox": [[0, 0, 320, 240]],
+        "width": [640],
+        "height": [480],
+    }
+    assert scored(row, *GROUND, "job.convention=qwen2_5_vl")["mean_iou"] == pytest.approx(1)
+
+
+def test_a_truth_that_cannot_be_read_is_a_counted_miss(caplog):
+    rows = {"text": ["[0, 0, 9, 9]"] * 2, "bbox": [[0, 0, 9, 9], [5, 5, 2]]}
+    found = scored(rows, *GROUND, "job.convention=pixels")
+    assert (found["accuracy@0.5"], found["unreadable"]) == (0.5, 1)
+    assert "row 1: A true box must be four numbers" in caplog.text
+
+
+def test_an_interval_has_the_binomial_spread_and_pairs_cancel():
+    right = np.random.default_rng(0).random(20_000) < 0.3
+    one, other = (
+        Bootstrap(np.arange(20_000)).mean(right | (np.arange(20_000) < n)) for n in (0, 40)
+    )
+    low, high = one.interval
+    assert high - low == pytest.approx(2 * 1.96 * (0.21 / 20_000) ** 0.5, rel=0.12)
+    assert 0 < other.minus(one).interval[0] < other.minus(one).interval[1] < (high - low) / 4
+    low, high = Bootstrap(np.arange(20_000) // 4).mean(right[:5000].repeat(4)).interval
+    assert high - low == pytest.approx(2 * 1.96 * (0.21 / 5000) ** 0.5, rel=0.12)
+
+
+def test_cocos_published_detections(shared):
+    coco = json.loads((shared / "cocoeval/instances_val2014_100.json").read_text())
+    names = {each["id"]: each["name"] for each in coco["categories"]}
+    truth, found = defaultdict(list), defaultdict(list)
+    for each in coco["annotations"]:
+        label = {"label": names[each["category_id"]]}
+        truth[each["image_id"]].append(label | {"bbox": each["bbox"], "iscrowd": each["iscrowd"]})
+    for each in json.loads(
+        (shared / "cocoeval/instances_val2014_fakebbox100_results.json").read_text()
+    ):
+        x, y, w, h = each["bbox"]
+        box = {"bbox_2d": [x, y, x + w, y + h], "label": names[each["category_id"]]}
+        found[each["image_id"]].append(box | {"score": each["score"]})
+    ids = sorted(image["id"] for image in coco["images"])
+    rows = {"text": [json.dumps(found[i]) for i in ids], "objects": [truth[i] for i in ids]}
+    scores = scored(rows, "+experiment=coco_detect", "job.convention=pixels")
+    assert [round(scores[name], 4) for name in ("ap", "ap50", "ap75")] == [0.5046, 0.697, 0.573]
+    assert scores["ap_conf1"] != scores["ap"]
+    assert scores["intervals"]["ap"][0] < scores["ap"] < scores["intervals"]["ap"][1]
+
+
+def test_a_resampled_ap_is_the_librarys_on_the_repeated_images():
+    rng, images = np.random.default_rng(0), []
+    for _ in range(12):
+        places = rng.uniform(0, 50, (4, 2))
+        truth = [
+            TrueObject("ab"[i % 2], (*p, *p + 20), rng.random() < 0.2) for i, p in enumerate(places)
+        ]
+        boxes = [
+            dict(zip(("x1", "y1", "x2", "y2"), each.corners + rng.normal(0, 2, 4), strict=True))
+            | {"label": each.label, "confidence": rng.random()}
+            for each in truth[1:] + truth[2:]
+        ]
+        images.append((boxes, truth, None))
+
+    def estimate(listed):
+        detections = Detections()
+        for image in listed:
+            detections.add(*image)
+        return detections.score(Bootstrap(np.arange(12)))["ap"]
+
+    resampled = estimate(images).resampled
+    for index, counts in enumerate(Bootstrap(np.arange(12)).weights[1:4].astype(int)):
+        repeated = [
+            image for image, count in zip(images, counts, strict=True) for _ in range(count)
+        ]
+        assert resampled[index] == pytest.approx(estimate(repeated).value, abs=1e-9)
+
+
+def test_cocos_published_captions(shared):
+    references = defaultdict(list)
+    for each in json.loads((shared / "cocoeval/captions_references.json").read_text())[
+        "annotations"
+    ]:
+        references[each["image_id"]].append(each["caption"])
+    answers = json.loads((shared / "cocoeval/captions_candidates.json").read_text())
+    rows = [{"text": each["caption"], "captions": references[each["image_id"]]} for each in answers]
+    found = scored(pa.Table.from_pylist(rows), "job.truth=captions")
+    # From pycocoevalcap 1.2, with its Java tokenizer.
+    assert (found["cider_d"], found["bleu4"]) == pytest.approx((0.525312, 0.166958), rel=1e-4)
+
+
+def test_captions_and_a_failed_row():
+    texts = ["A man's red-brown dog, running.", "Two cats sit on a mat"]
+    exact = scored(
+        {"text": texts, "captions": [[text.upper()] for text in texts]}, "job.truth=captions"
+    )
+    assert (exact["cider_d"], exact["bleu4"]) == pytest.approx((10, 1))
+    half = scored({"text": [texts[0], None], "captions": texts}, "job.truth=captions")
+    assert (half["cider_d"], half["bleu4"]) == pytest.approx((5, np.exp(-1)))
+    assert scored({"text": [""], "captions": ["a"]}, "job.truth=captions")["bleu4"] == 0
+
+
+def test_words_are_the_penn_treebanks():
+    found = words("The man's T-shirt isn't \"U.S.\" size 3.5, at 10:30; cannot & won\u2019t...")
+    assert " ".join(found) == "the man 's t-shirt is n't u.s. size 3.5 at 10:30 can not & wo n't"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "Give one path"),
+        ("absent", "there is no file or folder absent"),
+        ("b.parquet", "needs a column 'text'"),
+        ("a.parquet job.truth=caption", "Did you mean 'captions'?"),
+    ],
+)
+def test_refusals(command, arguments, message):
+    write_parquet("a.parquet", {"text": ["a"], "captions": ["a"]})
+    write_parquet("b.parquet", {"answer": ["a"]})
+    status, out, err = command("score", *arguments.split())
+    assert (status, out, message in err) == (2, "", True), err
