@@ -1,6 +1,6 @@
 """Composes a config with Hydra, and checks it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -124,13 +124,22 @@ def _missing(error: MissingConfigException) -> str:
 
 
 def _idle_parameters(
-    loader: ConfigLoaderImpl, config: Config, given: Iterable[str]
+    loader: ConfigLoaderImpl, config: Config, given: Collection[str]
 ) -> Iterable[str]:
     """A warning for each sampler parameter that is set, but whose stage is not in the chain."""
     preset = loader.repository.load_config("sampler/llama_cpp")
     assert preset is not None
     usual, chosen = cast(DictConfig, preset.config), config.sampler.model_dump(mode="json")
     stages = {name: stage for stage, names in reversed(STAGE_PARAMETERS.items()) for name in names}
+    drawing = [key for key in ("sampler.mirostat", "sampler.chain", "sampler.seed") if key in given]
+    is_greedy = not chosen["temperature"] and not chosen["dynatemp_range"]
+    if (
+        drawing
+        and is_greedy
+        and "temperature" in config.sampler.stages
+        and "sampler.temperature" not in given
+    ):
+        yield f"{drawing[0]} is set, but sampler.temperature is 0, so nothing is drawn at random."
     for name, stage in stages.items():
         is_set = f"sampler.{name}" in given or chosen[name] != usual[name]
         if is_set and name not in config.sampler.parameters_in_force():

@@ -25,7 +25,8 @@ _AS_TYPED = _PROMPTS | {
     *("input.image", "input.id", "input.messages", "job.phrase", "job.truth"),
 }
 _MAY_BE_LISTS = {"input.path", "sampler.chain"}
-_TEXT_AT_A_PINCH = {"generation.stop", "generation.json_schema", "job.labels"}
+_ESCAPED = {"generation.stop", "sampler.dry_sequence_breakers"}  # \n and \t, as in llama.cpp.
+_TEXT_AT_A_PINCH = {"generation.json_schema", "job.labels"}
 _HOLD_MAPPINGS = {"sampler.logit_bias", "generation.json_schema", "job.convention"}
 _QUOTED = r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'"""
 
@@ -59,6 +60,10 @@ def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterable[tuple[st
 
 
 def parse_value(key: str, text: str) -> Any:
+    if key in _ESCAPED:
+        text = re.sub(r"\\([nt\\])", lambda m: {"n": "\n", "t": "\t"}.get(m[1], m[0]), text)
+        if not text.startswith(("[", "'", '"')) and text != "null":
+            return literal(text.replace("\\\\", "\\"))
     try:
         override = OverridesParser.create().parse_override(f"key={text}")
     except HydraException:

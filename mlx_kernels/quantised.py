@@ -63,20 +63,27 @@ class Quantised:
 Matrix: TypeAlias = HostArray | Quantised
 
 
-def format_of(matrix: Matrix) -> Format | None:
-    return matrix.format if isinstance(matrix, Quantised) else None
+# Rows of several formats. A back end keeps it as it does any format that it cannot hold exactly.
+_MIXED = Format("mixed", 32, lambda floats: floats)
+
+
+def same_values(one: Matrix, other: Matrix) -> bool:
+    a, b = (m.arrays if isinstance(m, Quantised) else (m,) for m in (one, other))
+    return len(a) == len(b) and all(map(np.array_equal, a, b))
 
 
 def stacked(matrices: Sequence[Matrix]) -> Matrix:
-    """One above another. Formats that differ meet in floats."""
+    """One above another."""
     if len(matrices) == 1:
         return matrices[0]
     kinds = [each for each in matrices if isinstance(each, Quantised)]
     if len(kinds) == len(matrices) and len({each.format for each in kinds}) == 1:
         arrays = zip(*(each.arrays for each in kinds), strict=True)
         return replace(kinds[0], arrays=tuple(map(np.concatenate, arrays)))
-    floats = [m.astype(np.float32) if isinstance(m, Quantised) else m for m in matrices]
-    return np.concatenate(floats)
+    floats = np.concatenate(
+        [m.astype(np.float32) if isinstance(m, Quantised) else m for m in matrices]
+    )
+    return Quantised(_MIXED, (floats,), floats.shape[1]) if kinds else floats
 
 
 def in_pieces(rows: int, row_values: int) -> Iterator[slice]:

@@ -1,5 +1,6 @@
 """The checked, frozen form of a config. The defaults, and what each key means, are in `conf/`."""
 
+import json
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
@@ -185,6 +186,11 @@ def unknown_key(key: str) -> UsageError:
 
 
 def check_config(values: Mapping[str, Any]) -> Config:
+    try:
+        json.dumps(values, ensure_ascii=False, default=str).encode()
+    except UnicodeEncodeError as error:
+        near = error.object[max(0, error.start - 30) : error.end]
+        raise UsageError(f"The config holds text that is not UTF-8: {near!r}.") from None
     try:
         config = Config.model_validate(values)
     except ValidationError as error:

@@ -3,11 +3,8 @@
 # sliding-window slots at the 11th.
 defaults:
   - override /job: generate
-  - override /model: gemma3_4b_gguf
+  - override /model: gemma3_4b_q8_0
 
-model:
-  path: unsloth/gemma-3-4b-it-GGUF:Q8_0
-  mmproj: BF16
 engine:
   n_ctx: 0
   swa: window

@@ -3,12 +3,9 @@
 # the image's positions, and so its boxes. The chain leaves the penalty out, which gets a warning.
 defaults:
   - override /job: generate
-  - override /model: qwen3_vl_8b_gguf
+  - override /model: qwen3_vl_8b_q8_0
   - override /sampler: llama_cpp
 
-model:
-  path: unsloth/Qwen3-VL-8B-Instruct-GGUF:Q8_0
-  mmproj: F32
 image:
   min_tokens: 1024
 engine:

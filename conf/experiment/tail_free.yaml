@@ -3,11 +3,9 @@
 # candidate and crash the server. Here it keeps at least one.
 defaults:
   - override /job: generate
-  - override /model: gemma2_9b_gguf
+  - override /model: gemma2_9b_q8_0
   - override /sampler: llama_cpp
 
-model:
-  path: bartowski/gemma-2-9b-it-GGUF:Q8_0
 sampler:
   chain: [penalties, dry, top_n_sigma, top_k, tfs_z, typ_p, top_p, min_p, xtc, temperature]
   tfs_z: 0.95

@@ -37,7 +37,11 @@ class Checkpoint(ABC):
     def fingerprint(self) -> str:
         """Changes with the model, without reading its weights."""
 
-    def downloaded(self) -> bool:
+    def download(self) -> None:  # noqa: B027
+        """Fetch whatever `weights` has left on the Hub."""
+
+    def has_headers(self) -> bool:
+        """Whether `weights` can answer without a download."""
         return True
 
     def promised_format(self) -> Format | None:

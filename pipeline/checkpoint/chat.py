@@ -63,14 +63,23 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message], *, open_turn: bool = True) -> str:
         """The prompt, with the messages' own text escaped for the tokenizer."""
+        while len(messages) > 1 and messages[0].role == messages[1].role == "system":
+            joined = Message("system", (*messages[0].parts, "\n\n", *messages[1].parts))
+            messages = [joined, *messages[2:]]
         if not self._takes_system and len(messages) > 1 and messages[0].role == "system":
             system, first, *rest = messages  # As Gemma 3's template does, and llama.cpp for others.
             messages = [Message(first.role, (*system.parts, "\n\n", *first.parts)), *rest]
         chat = [{"role": each.role, "content": self._content(each)} for each in messages]
         try:
-            return self._template.render(messages=chat, add_generation_prompt=open_turn)
+            text = self._template.render(messages=chat, add_generation_prompt=open_turn)
         except Exception as error:  # A template can raise whatever its expressions do.
             raise RowError(f"The model's chat template refused the prompt: {error}") from None
+        for part in (part for each in messages[1:] if each.role == "system" for part in each.parts):
+            if part and self._tokenizer.escape(part).strip() not in text:
+                raise RowError(
+                    "The model's chat template drops a system message that is not first."
+                )
+        return text
 
     def _content(self, message: Message) -> Any:
         # Texts that touch are joined, or each could hold half of a control token's spelling.

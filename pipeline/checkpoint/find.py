@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mlx_batch.pipeline.checkpoint.base import Checkpoint
 from mlx_batch.pipeline.checkpoint.folder import SETTINGS_FILES, FolderCheckpoint
-from mlx_batch.pipeline.checkpoint.hub import hub_snapshot, local_snapshot
+from mlx_batch.pipeline.checkpoint.hub import Snapshot, hub_snapshot, local_snapshot
 from mlx_batch.pipeline.config import ModelConfig
 from mlx_batch.pipeline.errors import UsageError
 
@@ -25,9 +25,14 @@ def find_checkpoint(config: ModelConfig, *, wants_images: bool) -> Checkpoint:
         if path.suffix in (".safetensors", ".json"):
             raise UsageError(f"model.path: {path} is one file of a checkpoint. Give its folder.")
         # An mmproj is never guessed: a neighbour's could fit in shape, and give wrong answers.
-        return _open_gguf(path, _local_mmproj(mmproj_name, path.parent), None)
+        return _open_gguf(path, _local_mmproj(mmproj_name, path.parent), Snapshot(path.parent, []))
+    folder, _, ending = str(path).rpartition(":")
+    if not path.is_dir() and folder and Path(folder).is_dir():
+        path, tag = Path(folder), ending
     if path.is_dir():
         snapshot = local_snapshot(path)
+    elif path.suffix == ".gguf" and path.parent.is_dir():
+        raise UsageError(f"model.path: there is no file {config.path}.")
     elif name := _HUB_NAME.fullmatch(config.path):
         tag = name[2] or name[3]
         snapshot = hub_snapshot(name[1], config.revision, [] if tag else SETTINGS_FILES)
@@ -44,22 +49,22 @@ def find_checkpoint(config: ModelConfig, *, wants_images: bool) -> Checkpoint:
     models = [name for name in ggufs if name not in mmprojs]
     # A repository holds one model in several sizes. A folder may hold anything.
     usual = (_USUAL_MODELS, _USUAL_MMPROJS) if snapshot.repository else ((), ())
-    parts = _choose(models, tag, usual[0], f"model.path: {config.path}")
+    model = _choose(models, tag, usual[0], f"model.path: {config.path}")
     if mmproj_name and (not snapshot.repository or Path(mmproj_name).expanduser().exists()):
         mmproj = _local_mmproj(mmproj_name, path)
     elif mmproj_name or (wants_images and mmprojs):
         asked = config.mmproj if len(mmprojs) > 1 else mmproj_name
         wanted = _choose(mmprojs, asked, usual[1], f"model.mmproj: {config.path}")
-        mmproj = snapshot.fetch(wanted)[0]
+        mmproj = snapshot.folder / wanted
     else:
         mmproj = None
-    return _open_gguf(snapshot.fetch(parts)[0], mmproj, snapshot.revision)
+    return _open_gguf(snapshot.folder / model, mmproj, snapshot)
 
 
-def _open_gguf(path: Path, mmproj: Path | None, revision: str | None) -> Checkpoint:
+def _open_gguf(path: Path, mmproj: Path | None, snapshot: Snapshot) -> Checkpoint:
     from mlx_batch.pipeline.checkpoint.gguf.model import GgufCheckpoint  # Slow to import.
 
-    return GgufCheckpoint(path, mmproj, revision)
+    return GgufCheckpoint(path, mmproj, snapshot)
 
 
 def _local_mmproj(name: str | None, beside: Path) -> Path | None:
@@ -71,19 +76,20 @@ def _local_mmproj(name: str | None, beside: Path) -> Path | None:
     raise UsageError(f"model.mmproj: there is no file {name}.")
 
 
-def _choose(files: Sequence[str], tag: str | None, usual: Sequence[str], where: str) -> list[str]:
-    """The file, or the parts of one, that a name or a quantisation picks out."""
+def _choose(files: Sequence[str], tag: str | None, usual: Sequence[str], where: str) -> str:
+    """The file, or the first part of one, that a name or a quantisation picks out."""
     wholes: dict[str, list[str]] = {}
     for name in files:
         wholes.setdefault(_PART.sub(".gguf", name), []).append(name)
     for wanted in [tag] if tag else usual:
         ending = re.compile(rf"(^|[-./]){re.escape(_PART.sub('', wanted))}(\.gguf)?$", re.I)
-        # The shortest, so that Q4_K_XL is not taken for UD-Q4_K_XL where there are both.
-        found = sorted(filter(ending.search, wholes), key=len)
-        if len(found) == 1 or (found and len(found[0]) < len(found[1])):
-            return wholes[found[0]]
+        found = list(filter(ending.search, wholes))
+        if len(found) > 1:  # So that Q4_K_XL is not taken for UD-Q4_K_XL where there are both.
+            found = [name for name in found if "UD-" not in name]
+        if len(found) == 1:
+            return wholes[found[0]][0]
     if not tag and len(wholes) == 1:
-        return next(iter(wholes.values()))
+        return files[0]
     wanted = (
         f"no single GGUF file for '{tag}'" if tag else "no one GGUF file that is the clear choice"
     )

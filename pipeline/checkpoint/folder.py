@@ -1,6 +1,7 @@
 """A checkpoint folder as transformers or MLX's tools write it."""
 
 import json
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -100,10 +101,16 @@ class FolderCheckpoint(Checkpoint):
             return ["model.safetensors"]
         # Mistral publishes a second copy under other names.
         if found := [name for name in present if name.startswith("model")] or present:
+            if part := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.safetensors", found[0]):
+                for number in range(1, int(part[2]) + 1):
+                    if (name := f"{part[1]}-{number:05d}-of-{part[2]}.safetensors") not in found:
+                        raise UsageError(
+                            f"model.path: {self.name} lacks {name}. Download it again."
+                        )
             return found
         raise UsageError(f"model.path: {self.name} has no .safetensors files.")
 
-    def downloaded(self) -> bool:
+    def has_headers(self) -> bool:
         return all((self._folder / name).exists() for name in self._weight_names())
 
     def promised_format(self) -> Format | None:

@@ -1,9 +1,11 @@
 """The files of a folder or of a Hub repository, whose large files are fetched when asked for."""
 
 import glob
+import os
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 
 from mlx_batch.pipeline.errors import UsageError
@@ -24,6 +26,44 @@ class Snapshot:
         if self.repository and not all(path.exists() for path in paths):
             _download(self.repository, self.revision, list(map(glob.escape, names)), quiet=False)
         return paths
+
+    def read(self, path: Path, start: int, count: int) -> tuple[bytes, int]:
+        """As `read_local`, for a file that need not have been downloaded."""
+        if self.repository and not path.exists():
+            name = path.relative_to(self.folder).as_posix()
+            if found := _read_range(self.repository, self.folder.name, name, start, count):
+                return found
+            self.fetch([name])
+        return read_local(path, start, count)
+
+
+def read_local(path: Path, start: int, count: int) -> tuple[bytes, int]:
+    """Up to `count` bytes, and the file's size. Not mapped: a mapping counts as our memory."""
+    with path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        file.seek(start)
+        return file.read(min(count, size)), size
+
+
+def _read_range(
+    repository: str, commit: str, name: str, start: int, count: int
+) -> tuple[bytes, int] | None:
+    """None if the server will not give a range. A download then says what is wrong, if anything."""
+    from huggingface_hub import get_session, hf_hub_url
+    from huggingface_hub.utils._headers import build_hf_headers
+
+    url, wanted = (
+        hf_hub_url(repository, name, revision=commit),
+        f"bytes={start}-{start + count - 1}",
+    )
+    headers = build_hf_headers() | {"Range": wanted, "Accept-Encoding": "identity"}
+    with (
+        suppress(Exception),
+        get_session().stream("GET", url, headers=headers, timeout=60) as reply,
+    ):
+        if reply.status_code == HTTPStatus.PARTIAL_CONTENT:
+            return reply.read(), int(reply.headers["Content-Range"].rpartition("/")[2])
+    return None
 
 
 def local_snapshot(folder: Path) -> Snapshot:

@@ -16,10 +16,18 @@ _BREAK = "\ufdd0\ufdef\ufdd1"
 
 class Tokenizer:
     def __init__(
-        self, inner: tokenizers.Tokenizer, named: dict[str, str], *, adds_bos: bool
+        self,
+        inner: tokenizers.Tokenizer,
+        named: dict[str, str],
+        *,
+        adds_bos: bool,
+        adds_spaces: bool = False,
     ) -> None:
-        """named: such as {"bos_token": "<s>"}. adds_bos: to a prompt whose template prints none."""
-        self.named, self._inner = named, inner
+        """named: such as {"bos_token": "<s>"}. adds_bos: to a prompt whose template prints none.
+
+        adds_spaces: `inner` puts one in front of the text that follows a control token.
+        """
+        self.named, self._inner, self._adds_spaces = named, inner, adds_spaces
         self._bos = inner.token_to_id(named.get("bos_token", "")) if adds_bos else None
         inner.no_padding()
         inner.no_truncation()
@@ -37,9 +45,10 @@ class Tokenizer:
         self.control_ids = frozenset(self._control)
         spellings = self._control.values()
         # The first test alone is quick, where there are hundreds of control tokens.
-        firsts, wholes = {re.escape(text[0]) for text in spellings}, map(re.escape, spellings)
+        firsts = {re.escape(text[0]) for text in spellings}
+        wholes = self._wholes = "|".join(map(re.escape, spellings)) or "(?!)"
         self._control_start = re.compile(
-            f"(?={'|'.join(firsts) or '(?!)'})(?={'|'.join(wholes)}).", re.DOTALL
+            f"(?={'|'.join(firsts) or '(?!)'})(?={wholes}).", re.DOTALL
         )
 
     def control_token(self, index: int | None, usual: str) -> tuple[str, int]:
@@ -61,12 +70,19 @@ class Tokenizer:
         return ids
 
     def encode_prompt(self, text: str) -> list[int]:
+        if self._adds_spaces:  # Mistral's template prints that space itself. It was trained on one.
+            text = re.sub(f"({self._wholes}) (?!{self._wholes}|$)", r"\1", text)
         ids = self.encode(text)
         return ids if self._bos is None or ids[:1] == [self._bos] else [self._bos, *ids]
 
     def decode(self, ids: Sequence[int], *, control: bool = False) -> str:
         text: str = self._inner.decode(list(ids), skip_special_tokens=not control)
         return text
+
+    def decode_whole(self, ids: Sequence[int]) -> str:
+        """Less a last character that is cut short, which would spoil every byte token before it."""
+        texts = (self.decode(ids[: len(ids) - cut]) for cut in range(min(4, len(ids) + 1)))
+        return next((text for text in texts if not text.endswith("\ufffd")), self.decode(ids))
 
     def text_ends(self, ids: Sequence[int]) -> list[int]:
         """For each token, the length of the text that `decode` gives up to it."""

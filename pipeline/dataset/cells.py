@@ -13,6 +13,7 @@ from mlx_batch.pipeline.errors import RowError
 MOST_IMAGE_BYTES = 256 << 20
 # The base64 of the first bytes of JPEG, PNG, GIF, WebP, BMP, TIFF and ISO media (AVIF) files.
 _BASE64_IMAGE = re.compile(r"(/9j/|iVBOR|R0lGO|UklGR|Qk|SUkq|TU0A|AAAA)[A-Za-z0-9+/_=\s-]{28,}")
+_LONG_BASE64 = re.compile(r"(?:(?<=;base64,)|(?<![\w+/])(?=/9j/|iVBOR|UklGR))[\w+/=-]{64,}")
 _URL_SAFE = str.maketrans("-_", "+/")
 
 
@@ -54,6 +55,17 @@ def path_field(name: str, kind: pa.DataType) -> pa.Field | None:
     if pa.types.is_struct(item) and item.get_field_index("path") >= 0:
         return pa.field(f"{name}_path", paths)
     return pa.field(name, paths) if _is_text(item) else None
+
+
+def without_images(value: Any) -> Any:
+    """A cell of chat messages, less any image data in it."""
+    if isinstance(value, dict):
+        return {key: without_images(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(without_images, value))
+    if isinstance(value, str):
+        return _LONG_BASE64.sub("", value)
+    return b"" if isinstance(value, bytes) else value
 
 
 def items(cell: Any) -> list[Any]:

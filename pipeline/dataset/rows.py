@@ -120,8 +120,6 @@ class Columns:
             )
 
     def _carried_field(self, field: pa.Field) -> pa.Field | None:
-        if field.name == self.messages and "binary" in str(field.type):
-            return None  # Image bytes.
         if field.name != self.image:
             return field.with_nullable(True)  # Another file may lack the column.
         return cells.path_field(field.name, field.type)
@@ -134,7 +132,7 @@ class Columns:
             ids = _python_values(batch, self.id, faults)
             images = _python_values(batch, self.image, faults)
             messages = _python_values(batch, self.messages, faults)
-            carried = self._carried_table(batch, images)
+            carried = self._carried_table(batch, images, messages)
             for offset, row in enumerate(range(piece.start, piece.start + len(batch))):
                 origin = Origin(row, _as_id(ids[offset] if self.id else row), carried, offset)
                 own = {name: column[offset] for name, column in values.items()}
@@ -142,7 +140,9 @@ class Columns:
                     origin, own, images[offset], messages[offset], piece.folder, faults.get(offset)
                 )
 
-    def _carried_table(self, batch: pa.RecordBatch, images: list[Any]) -> pa.Table:
+    def _carried_table(
+        self, batch: pa.RecordBatch, images: list[Any], messages: list[Any]
+    ) -> pa.Table:
         columns = {name: batch[name] for name in batch.schema.names if name != self.image}
         if self.image and (kept := self._carried_field(batch.schema.field(self.image))) is not None:
             paths = [
@@ -150,6 +150,8 @@ class Columns:
                 for cell in images
             ]
             columns.setdefault(kept.name, pa.array(paths, kept.type))
+        if self.messages and cells.may_hold_parts(kind := batch[self.messages].type):
+            columns[self.messages] = pa.array(list(map(cells.without_images, messages)), kind)
         absent = pa.nulls(len(batch))
         arrays = [columns.get(field.name, absent).cast(field.type) for field in self.carried]
         return pa.Table.from_arrays(arrays, schema=self.carried)

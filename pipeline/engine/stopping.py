@@ -31,7 +31,7 @@ class Stopper:
         if generation.stop and (text := self._before_stop(ids, generation.stop)) is not None:
             return _answer(row, "stop", text)
         if len(ids) == generation.max_tokens:
-            return _answer(row, "length", self.tokenizer.decode(ids))
+            return _answer(row, "length", self.tokenizer.decode_whole(ids))
         return None
 
     def _before_stop(self, ids: list[int], stops: Sequence[str]) -> str | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mlx_batch.mlx_kernels.ops import Array, AttentionLayout, Handle, HostArray, Ops
+from mlx_batch.mlx_kernels.quantised import same_values
 from mlx_batch.pipeline.checkpoint.weights import Weights
 from mlx_batch.pipeline.models.layers import (
     Layer,
@@ -87,10 +88,15 @@ class Decoder:
         self.ops, self.spec = ops, spec
         body = weights.under("text")
         # The largest matrices first, while there is most room for their passing copies.
-        self._table = ops.embedding_table(
-            body.matrix("embed_tokens.weight", spec.vocab_size, spec.width)
+        table = body.matrix("embed_tokens.weight", spec.vocab_size, spec.width)
+        # As in transformers, a head that was trained apart is used whatever the config says.
+        tied = spec.tied and (
+            "lm_head.weight" not in weights
+            or same_values(table, weights.matrix("lm_head.weight", *table.shape))
         )
-        if spec.tied:
+        self._table = ops.embedding_table(table)
+        del table
+        if tied:
             self._head = ops.tied_weights(self._table)
         else:
             self._head = load_linear(ops, weights, {"lm_head": spec.vocab_size}, spec.width)

@@ -66,6 +66,8 @@ def describe_vl(checkpoint: Checkpoint, image: ImageConfig) -> Architecture:
     config, settings, tokenizer = checkpoint.config, checkpoint.processor, checkpoint.tokenizer
     text = _read_vl_text(config["text_config"])
     text = replace(text, tied=bool(config.get("tie_word_embeddings", text.tied)))
+    if "vision_config" not in config:  # Some conversions leave the tower out.
+        return Architecture(text)
     vision = _VISION | config["vision_config"]
     side = math.isqrt(read_size(vision, "num_position_embeddings"))
     renamed = {"num_hidden_layers": vision["depth"], "num_attention_heads": vision["num_heads"]}

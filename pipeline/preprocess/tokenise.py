@@ -29,6 +29,10 @@ class PromptTokeniser:
 
     def tokenise(self, messages: Sequence[Message], sizes: Sequence[tuple[int, int]]) -> Tokens:
         text, expansions = self.chat.render(messages), []
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RowError(f"The prompt holds half a character: {text[error.start]!r}.") from None
         if sizes:
             if not self.processor:
                 raise RowError("The row has images, but the model reads only text.")

@@ -48,7 +48,7 @@ def weight_bytes(checkpoint: Checkpoint, model: Architecture, device: Device) ->
 def _matrices(
     checkpoint: Checkpoint, model: Architecture
 ) -> Iterator[tuple[str, int, Format | None]]:
-    if checkpoint.downloaded():
+    if checkpoint.has_headers():
         for name, stored in checkpoint.weights().everything().items():
             yield name, math.prod(stored.shape), stored.format
         return

@@ -98,7 +98,8 @@ def requests(
             return Answer("error", error=str(error))
         if reason := misfit(setup, len(tokens.ids)):
             return Answer("error", error=reason, prompt_tokens=len(tokens.ids))
-        return tokens, [decode(p, setup.tokeniser.processor) for p in question.pictures]
+        processor: Any = setup.tokeniser.processor
+        return tokens, [decode(p, processor) for p in question.pictures]
 
     def finish() -> tuple[Question, Request | Answer]:
         question, begun = ahead.popleft()

@@ -160,6 +160,7 @@ class Setup:
         return self.checkpoint, replace(self.device, free_bytes=0)
 
     def load_model(self) -> Model:
+        self.checkpoint.download()
         weights, vision = self.checkpoint.weights(), self.architecture.vision
         ops = self.device.load_ops()
         decoder = Decoder(ops, weights, self.architecture.text)

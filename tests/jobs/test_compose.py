@@ -83,3 +83,30 @@ def test_a_parameter_outside_the_chain_gets_a_warning():
     [warning] = compose("sampler.presence_penalty=1.5").warnings
     assert "sampler.presence_penalty=1.5 has no effect" in warning
     assert not compose("sampler=llama_cpp", "sampler.presence_penalty=1.5").warnings
+
+
+def test_mirostat_at_the_default_temperature_gets_a_warning():
+    assert "temperature is 0" in compose("sampler.mirostat=2").warnings[0]
+    assert not compose("sampler=mirostat").warnings
+
+
+@pytest.mark.parametrize(
+    ("text", "stops"),
+    [(r"\n", ["\n"]), ("a, b", ["a, b"]), (r'["\n\n",x]', ["\n\n", "x"]), (r"\\n", [r"\n"])],
+)
+def test_stop_texts(text, stops):
+    assert list(compose(f"generation.stop={text}").config.generation.stop) == stops
+
+
+@pytest.mark.parametrize("option", [each for each in sorted(OPTIONS) if "experiment" in each])
+def test_a_model_on_the_command_line_beats_an_experiments(option):
+    assert (
+        compose(option, "model=smollm2_135m").config.model
+        == compose("model=smollm2_135m").config.model
+    )
+
+
+@pytest.mark.parametrize("text", ["job: ground", "job: {name: ground}"])
+def test_a_file_that_names_a_job_gets_its_defaults(text):
+    Path("mine.yaml").write_text(text)
+    assert compose(config_dir=".", config_name="mine").config == compose("job=ground").config

@@ -94,3 +94,23 @@ def test_a_stale_index_of_shards_is_ignored(answers, tmp_path):
     index = {"weight_map": {"model.norm.weight": "model-00001-of-00002.safetensors"}}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     assert answers(HELLO, {"model.path": folder}) == answers(HELLO, family="llama")
+
+
+def test_a_missing_shard_is_named(answers, tmp_path):
+    folder = llama().write(tmp_path / "model")
+    (folder / "model.safetensors").rename(folder / "model-00001-of-00002.safetensors")
+    with pytest.raises(UsageError, match="lacks model-00002-of-00002"):
+        answers(HELLO, {"model.path": folder})
+
+
+def test_a_stored_head_is_used_even_where_the_config_says_tied(answers, tmp_path):
+    checkpoint = FAMILIES["llama3"]()
+    checkpoint.files["config.json"]["tie_word_embeddings"] = True
+    model = {"model.path": checkpoint.write(tmp_path / "model")}
+    assert answers(HELLO, model) == answers(HELLO, family="llama3")
+
+
+def test_an_answer_cut_inside_a_character_keeps_the_text_before(answers):
+    settings = {"generation.json_schema": {"const": "é猫"}, "generation.max_tokens": 5}
+    [row] = answers(HELLO, settings, {"sampler.logit_bias": {" \n": "-inf"}}, family="mistral")
+    assert (row["finish_reason"], row["text"]) == ("length", '"é')

@@ -10,6 +10,7 @@ import huggingface_hub
 import numpy as np
 import pytest
 
+from mlx_batch.pipeline.checkpoint import hub
 from mlx_batch.pipeline.checkpoint.gguf.reader import read_gguf
 from mlx_batch.pipeline.checkpoint.gguf.vocabulary import read_tokenizer
 from mlx_batch.pipeline.errors import UsageError
@@ -76,6 +77,14 @@ def test_a_file_with_no_template_gets_its_familys(command, gemma, caplog):
     assert "<end_of_turn>\n<start_of_turn>model\n" in out
 
 
+def test_a_space_after_a_control_token_is_not_doubled(converted):
+    spaced = {"tokenizer.ggml.add_space_prefix": True}
+    model = rewrite(converted("mistral-gguf") / "model.gguf", Path("a.gguf"), spaced)
+    tokenizer = read_tokenizer(read_gguf(model))
+    expected = list(map(tokenizer.token_id, ["<s>", "[INST]", "▁the", "[/INST]"]))
+    assert tokenizer.encode_prompt("<s>[INST] the[/INST]") == expected
+
+
 def test_a_template_cannot_run_code(command, gemma):
     source = "{{ cycler.__init__.__globals__.os.mkdir('made') }}"
     model = rewrite(gemma[0], Path("a.gguf"), {"tokenizer.chat_template": source})
@@ -114,7 +123,7 @@ def test_a_cut_off_file(command, gemma, which, kept):
         ({"gemma3.block_count": 9}, "no tensor blk.7"),
         ({"gemma3.block_count": "many"}, "gemma3.block_count in a.gguf is 'many'"),
         ({"gemma3.expert_count": 8}, "a.gguf is a mixture of experts"),
-        ({"gemma3.attention.layer_norm_rms_epsilon": None}, "a.gguf has no key gemma3.attention"),
+        ({"gemma3.attention.layer_norm_rms_epsilon": None}, "as in Ollama's"),
         ({"tokenizer.ggml.model": "rwkv"}, "a.gguf has the tokenizer 'rwkv'"),
     ],
 )
@@ -163,7 +172,7 @@ def test_a_damaged_header_is_read_or_refused(command, gemma):
     ],
 )
 def test_only_the_chosen_files_come_from_the_hub(
-    answers, gemma, monkeypatch, name, mmproj, fetched
+    answers, command, gemma, monkeypatch, name, mmproj, fetched
 ):
     listed = ["m-Q4_K_M.gguf", "m-Q8_0.gguf", "big/m-IQ3_XXS.gguf", "m-UD-IQ3_XXS-XL.gguf"]
     listed += [f"mmproj-m-{kind}.gguf" for kind in ("f16", "bf16", "Q8_0")]
@@ -178,7 +187,14 @@ def test_only_the_chosen_files_come_from_the_hub(
     tree = [huggingface_hub.RepoFile(path=file, size=1, oid="") for file in listed]
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     monkeypatch.setattr(huggingface_hub, "get_cached_repo_tree", lambda *_, **__: tree)
+
+    def read_range(repository, commit, file, start, count):
+        return hub.read_local(gemma["mmproj" in file], start, count)
+
+    monkeypatch.setattr(hub, "_read_range", read_range)
     if fetched:
+        assert command("plan", f"model.path={name}").status == 0
+        assert not list(snapshot.rglob("*.gguf"))
         assert answers(ROW, files(name, mmproj)) == answers(ROW, files(*gemma))
     else:
         with pytest.raises(UsageError, match=r"Name one of: .*m-Q4_K_M\.gguf"):

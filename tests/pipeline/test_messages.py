@@ -56,3 +56,32 @@ def test_bad_messages_fail_their_row_alone(answers):
     assert errors[0] is None
     causes = "nothing is asked", "role 'tool'", "not a list", "not a list", "not JSON", "not a list"
     assert all(cause in error for cause, error in zip(causes, errors[1:], strict=True))
+
+
+def test_half_a_character_fails_its_row(answers):
+    cells = [json.dumps([{"role": "user", "content": text}]) for text in ("cut \ud83d", "whole")]
+    assert [bool(row["error"]) for row in answers({"messages": cells})] == [True, False]
+
+
+def test_no_system_message_is_dropped_in_silence(answers, tmp_path):
+    first_only = "{% for m in messages if m.role != 'system' or m == messages[0] %}"
+    (tmp_path / "chat.jinja").write_text(first_only + "{{ m.content }}{% endfor %}")
+    extra = {"role": "developer", "content": "Second."}
+    cells = [CHAT, [CHAT[0], extra, *CHAT[1:]], [*CHAT[:3], extra, CHAT[3]]]
+    plain, joined, late = answers(
+        {"messages": cells}, "model.chat_template=chat.jinja", family="llama"
+    )
+    assert joined["prompt_tokens"] > plain["prompt_tokens"] + len("Second.") - 1
+    assert "drops a system message" in late["error"]
+
+
+def test_image_data_is_left_out_of_the_results(answers):
+    url = "data:image/png;base64," + base64.b64encode(png()).decode()
+    chat = [{"role": "user", "content": [{"image": url}, {"text": "What?"}]}]
+    for cell in chat, json.dumps(chat):
+        [row] = answers({"messages": [cell]})
+        assert (row["error"], "What?" in str(row), len(str(row["messages"])) < 150) == (
+            None,
+            True,
+            True,
+        )

@@ -1,4 +1,4 @@
-"""Drawn scenes, and a tiny Qwen3-VL that has memorised their boxes. It tests plumbing, not skill."""
+"""Drawn scenes, and a tiny Qwen3-VL that has memorised their boxes: a test of the plumbing."""
 
 import random
 from pathlib import Path

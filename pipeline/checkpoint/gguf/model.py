@@ -7,15 +7,18 @@ from mlx_batch.pipeline.checkpoint.base import Checkpoint, file_stamps
 from mlx_batch.pipeline.checkpoint.formats import usual_template
 from mlx_batch.pipeline.checkpoint.gguf import settings, tensors, vocabulary
 from mlx_batch.pipeline.checkpoint.gguf.reader import read_gguf
+from mlx_batch.pipeline.checkpoint.hub import Snapshot
 from mlx_batch.pipeline.checkpoint.tokenizer import Tokenizer
 from mlx_batch.pipeline.checkpoint.weights import Weights
 
 
 class GgufCheckpoint(Checkpoint):
-    def __init__(self, path: Path, mmproj: Path | None, revision: str | None) -> None:
-        self._model = read_gguf(path)
+    def __init__(self, path: Path, mmproj: Path | None, snapshot: Snapshot) -> None:
+        """Only the headers are read. The files are the snapshot's, or local."""
+        self._snapshot, revision = snapshot, snapshot.revision
+        self._model = read_gguf(path, snapshot.read)
         text = settings.text_config(self._model)
-        self._mmproj = read_gguf(mmproj) if mmproj else None
+        self._mmproj = read_gguf(mmproj, snapshot.read) if mmproj else None
         self.name, self.revision, self.config, self.processor = str(path), revision, text, {}
         if self._mmproj:
             self.config, self.processor = settings.vision_settings(self._mmproj, self._model, text)
@@ -45,4 +48,14 @@ class GgufCheckpoint(Checkpoint):
         return f"has no mmproj, which holds the vision model. Set model.mmproj to that file.{found}"
 
     def fingerprint(self) -> str:
-        return file_stamps(self._weights.paths())
+        on_hub = self._hub_files()
+        local = [path for path in self._weights.paths() if path not in on_hub]
+        return file_stamps(local, self.revision, *on_hub.values())
+
+    def download(self) -> None:
+        self._snapshot.fetch(list(self._hub_files().values()))
+
+    def _hub_files(self) -> dict[Path, str]:
+        folder = self._snapshot.folder
+        paths = [path for path in self._weights.paths() if self.revision and folder in path.parents]
+        return {path: path.relative_to(folder).as_posix() for path in paths}

@@ -1,9 +1,9 @@
 """Reads a GGUF file's header. The `gguf` package's reader takes 20 s on a large vocabulary."""
 
 import math
-import mmap
 import re
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,9 +11,12 @@ from typing import Any
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 
+from mlx_batch.pipeline.checkpoint.hub import read_local
 from mlx_batch.pipeline.errors import UsageError
 
 MOST_ENTRIES, MOST_ITEMS, MOST_STRING_BYTES = 1 << 16, 1 << 22, 64 << 20
+Read = Callable[[Path, int, int], tuple[bytes, int]]  # As `read_local`.
+_HEADER_BYTES = 16 << 20, 64 << 20, 256 << 20  # Real ones have up to 16 MB.
 SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 _SCALARS = {
     GGUFValueType[name]: code
@@ -31,6 +34,7 @@ class TensorInfo:
     type: GGMLQuantizationType
     offset: int
     size: int
+    read: Read
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,9 +57,9 @@ class GgufFile:
         return self.tensors[name].shape
 
 
-def read_gguf(path: Path) -> GgufFile:
+def read_gguf(path: Path, read: Read = read_local) -> GgufFile:
     """One file or, given any part of a split one, all its parts."""
-    given = _read_part(path)
+    given = _read_part(path, read)
     count = given.get("split.count", int, 1)
     if count <= 1:
         return given
@@ -63,34 +67,38 @@ def read_gguf(path: Path) -> GgufFile:
     if not name:
         raise UsageError(f"{path} is one of {count} parts, but not named NAME-00001-of-N.gguf.")
     paths = [f"{name[1]}-{number:05d}-of-{count:05d}{name[4]}" for number in range(1, count + 1)]
-    parts = [given if each == path.name else _read_part(path.with_name(each)) for each in paths]
+    parts = [
+        given if each == path.name else _read_part(path.with_name(each), read) for each in paths
+    ]
     tensors = {name: info for part in parts for name, info in part.tensors.items()}
     if len(tensors) != (expected := parts[0].get("split.tensors.count", int, len(tensors))):
         raise UsageError(f"The parts of {path} hold {len(tensors)} tensors, not {expected}.")
     return GgufFile(parts[0].path, parts[0].values, tensors)
 
 
-def _read_part(path: Path) -> GgufFile:
-    try:
-        with path.open("rb") as file:
-            if (start := file.read(4)) != b"GGUF":
+def _read_part(path: Path, read: Read) -> GgufFile:
+    for count in _HEADER_BYTES:
+        try:
+            data, size = read(path, 0, count)
+            if (start := data[:4]) != b"GGUF":
                 pointer = " It is a Git LFS pointer: fetch the real file." * (start == b"vers")
                 raise UsageError(f"{path} is not a GGUF file: it begins {start!r}.{pointer}")
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _Header(data).read(path)
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
-    except (struct.error, OverflowError):
-        raise UsageError(f"{path} is cut off inside its header. Download it again.") from None
-    except ValueError as error:
-        raise UsageError(f"{path} is damaged: {error}.") from None
+            return _Header(data).read(path, size, read)
+        except OSError as error:
+            raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+        except ValueError as error:
+            raise UsageError(f"{path} is damaged: {error}.") from None
+        except (struct.error, OverflowError):
+            if size <= count:
+                raise UsageError(f"{path} is cut off in its header. Download it again.") from None
+    raise UsageError(f"{path} has a header of over {count >> 20} MiB, which is the limit.")
 
 
 class _Header:
-    def __init__(self, data: mmap.mmap) -> None:
+    def __init__(self, data: bytes) -> None:
         self._data, self._at = data, 4
 
-    def read(self, path: Path) -> GgufFile:
+    def read(self, path: Path, file_bytes: int, read: Read) -> GgufFile:
         if (version := self._numbers("I")[0]) not in (2, 3):
             raise UsageError(f"{path} has GGUF version {version}. Little-endian 2 and 3 are read.")
         tensor_count, value_count = self._count(MOST_ENTRIES), self._count(MOST_ENTRIES)
@@ -112,12 +120,11 @@ class _Header:
             if not shape or 0 in shape or shape[-1] % block_values:
                 raise ValueError(f"{name} has the shape {list(shape)}")
             size = math.prod(shape) // block_values * block_bytes
-            tensors[name] = TensorInfo(path, shape, kind, start + offset, size)
+            tensors[name] = TensorInfo(path, shape, kind, start + offset, size, read)
         needed = max((info.offset + info.size for info in tensors.values()), default=0)
-        if needed > len(self._data):
+        if needed > file_bytes:
             raise UsageError(
-                f"{path} is cut off: it has {len(self._data):,} of {needed:,} bytes. "
-                "Download it again."
+                f"{path} is cut off: it has {file_bytes:,} of {needed:,} bytes. Download it again."
             )
         return GgufFile(path, values, tensors)
 
@@ -163,8 +170,8 @@ class _Header:
 
 
 def read_bytes(info: TensorInfo) -> np.ndarray:
-    """uint8 [rows, bytes]. Read, not mapped: the pages of a mapping count as our memory."""
-    data = np.fromfile(info.path, np.uint8, info.size, offset=info.offset)
+    """uint8 [rows, bytes]."""
+    data = np.frombuffer(info.read(info.path, info.offset, info.size)[0], np.uint8)
     if len(data) < info.size:
         raise UsageError(f"{info.path} was cut off while it was being read.")
     return data.reshape(math.prod(info.shape[:-1]), -1)

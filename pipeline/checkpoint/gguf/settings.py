@@ -41,6 +41,11 @@ def text_config(file: GgufFile) -> Settings:
     def get(key: str, kind: type = int, default: Any = ...) -> Any:
         return file.get(f"{name}.{key}", kind, default)
 
+    if name == "gemma3" and not get("attention.layer_norm_rms_epsilon", float, None):
+        raise UsageError(
+            f"{file.path} has no norm epsilon, as in Ollama's own files, which are not supported. "
+            "Use one made by llama.cpp, such as model=gemma3_4b_gguf."
+        )
     if get("expert_count", default=0):
         raise UsageError(f"{file.path} is a mixture of experts, which is not supported.")
     layers, width, heads = get("block_count"), get("embedding_length"), get("attention.head_count")

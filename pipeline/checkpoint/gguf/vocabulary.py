@@ -49,12 +49,15 @@ def read_tokenizer(file: GgufFile) -> Tokenizer:
     types = file.get("tokenizer.ggml.token_type", list, [TokenType.NORMAL] * len(tokens))
     pre = file.get("tokenizer.ggml.pre", str, "default")
     pre = _ALIASES.get(pre, pre)
+    prefix = kind == "llama" and file.get("tokenizer.ggml.add_space_prefix", bool, True)
     try:
         count = len(tokens)
         while count and types[count - 1] == TokenType.UNUSED:  # Padding, to the embeddings' size.
             count -= 1
         ids = dict(zip(tokens[:count], range(count), strict=True))
-        inner = _sentence_piece(file, ids) if kind == "llama" else _byte_level(file, ids, pre)
+        inner = (
+            _sentence_piece(file, ids, prefix) if kind == "llama" else _byte_level(file, ids, pre)
+        )
         inner.add_tokens(_literal_tokens(ids, types))
         named = {
             role: tokens[index]
@@ -67,7 +70,7 @@ def read_tokenizer(file: GgufFile) -> Tokenizer:
         raise UsageError(f"The vocabulary in {file.path} is damaged: {error!s:.200}.") from None
     usually = kind == "llama" or pre in _WHOLE_WORDS
     adds_bos = file.get("tokenizer.ggml.add_bos_token", bool, usually)
-    return Tokenizer(inner, named, adds_bos=adds_bos)
+    return Tokenizer(inner, named, adds_bos=adds_bos, adds_spaces=prefix)
 
 
 def end_ids(file: GgufFile, tokenizer: Tokenizer) -> list[int]:
@@ -89,7 +92,7 @@ def _literal_tokens(ids: dict[str, int], types: list[int]) -> list[AddedToken]:
     ]
 
 
-def _sentence_piece(file: GgufFile, ids: dict[str, int]) -> tokenizers.Tokenizer:
+def _sentence_piece(file: GgufFile, ids: dict[str, int], prefix: bool) -> tokenizers.Tokenizer:
     """The pair that joins into the best-scoring token goes first, so scores order the merges."""
     scores = file.get("tokenizer.ggml.scores", list)
     merges = [
@@ -99,7 +102,6 @@ def _sentence_piece(file: GgufFile, ids: dict[str, int]) -> tokenizers.Tokenizer
         if (left := text[:cut]) in ids and (right := text[cut:]) in ids
     ]
     inner = tokenizers.Tokenizer(models.BPE(ids, merges, byte_fallback=True))
-    prefix = file.get("tokenizer.ggml.add_space_prefix", bool, True)
     inner.normalizer = normalizers.Sequence(
         [*[normalizers.Prepend(_SPACE)] * prefix, normalizers.Replace(" ", _SPACE)]
     )

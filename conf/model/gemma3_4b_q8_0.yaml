@@ -1,0 +1,2 @@
+path: unsloth/gemma-3-4b-it-GGUF:Q8_0
+mmproj: BF16
