@@ -132,7 +132,13 @@ def show_ranking(sweep: Sweep) -> None:
     rows, console = sweep.table().to_pylist(), plain_console(stderr=True)
     keys, score = sweep.record["keys"], sweep.record["ranked_by"]
     table = Table("#", box=None, padding=(0, 2, 0, 0))
-    for name in *keys, *([score, "behind the best"] if score else []), "rows/s", "errors":
+    short = [key.rpartition(".")[2] for key in keys]
+    for name in (
+        *(short if len(set(short)) == len(keys) else keys),
+        *([score, "behind the best"] if score else []),
+        "rows/s",
+        "errors",
+    ):
         table.add_column(name, overflow="fold")
     for row in (row for row in rows if row["error"] is None):
         cells = [str(row["rank"]), *(printable(str(row[key])[:60]) for key in keys)]

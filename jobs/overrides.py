@@ -108,7 +108,9 @@ class Choice(NamedTuple):
     @property
     def name(self) -> str:
         """For its folder. The hash tells apart those that differ only in what is left out."""
-        words = "_".join(f"{k.rpartition('.')[2]}-{v[-24:]}" for k, v in self.shown.items())
+        words = "_".join(
+            f"{k.rpartition('.')[2]}-{v.rpartition('/')[2][:24]}" for k, v in self.shown.items()
+        )
         digest = hashlib.sha256(repr(sorted(self.shown.items())).encode()).hexdigest()[:6]
         return f"{re.sub(r'[^A-Za-z0-9._-]+', '-', words)[:80] or 'run'}_{digest}"
 

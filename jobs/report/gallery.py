@@ -53,7 +53,7 @@ class Gallery:
     """The same places in the results of some runs of one input."""
 
     def __init__(self, runs: Sequence[ScoredRun], places: Sequence[int]) -> None:
-        self.images: dict[str, str] = {}  # Data URLs, by the keys that cards have.
+        self.images: dict[str, dict[str, Any]] = {}  # By the keys that cards have.
         self.notes: set[str] = set()
         self.cards = [_cards(run, places) for run in runs]
         try:
@@ -94,9 +94,8 @@ class Gallery:
             image.thumbnail((_EDGE, _EDGE))
             image.info.clear()  # Or its comment would be sent along with it.
             image.save(file, "JPEG", quality=_QUALITY)
-            self.images[key] = (
-                f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
-            )
+            url = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+            self.images[key] = {"url": url, "aspect": image.width / image.height}
         return key
 
 

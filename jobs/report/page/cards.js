@@ -4,7 +4,7 @@
 const data = JSON.parse(document.getElementById("data").textContent);
 const SVG_TAGS = new Set(["svg", "g", "rect", "line", "circle", "text", "title", "polyline"]);
 const TITLES = {
-  cider_d: "CIDEr-D", bleu4: "BLEU-4", mean_iou: "Mean IoU", ap: "AP", ap50: "AP50", ap75: "AP75",
+  gap: "Behind the best", cider_d: "CIDEr-D", bleu4: "BLEU-4", mean_iou: "Mean IoU", ap: "AP", ap50: "AP50", ap75: "AP75",
   ap_conf1: "AP, confidence 1", ap50_conf1: "AP50, confidence 1", ap75_conf1: "AP75, confidence 1",
   "accuracy@0.5": "Accuracy at 0.5", "accuracy@0.75": "Accuracy at 0.75", "accuracy@0.9": "Accuracy at 0.9",
 };
@@ -40,8 +40,8 @@ function boxes(list, kind, [width, height]) {
 function pictures(card) {
   if (!card.images?.length) return null;
   const frames = card.images.map((key) =>
-    el("div", { class: "frame" },
-      el("img", { src: data.images[key], alt: "" }),
+    el("div", { class: "frame", style: `--aspect:${data.images[key].aspect}` },
+      el("img", { src: data.images[key].url, alt: "" }),
       card.size[0] && [...boxes(card.trueBoxes, "true", card.size), ...boxes(card.boxes, "found", card.size)]));
   const enlarge = (event) => {
     const dialog = el("dialog", { click: () => dialog.close(), close: () => dialog.remove() },

@@ -11,8 +11,9 @@ function sweepTable() {
   const columns = [
     ["rank", "Rank", link],
     ...keys.map((key) => [key, key, (row) => row[key], "text"]),
-    ...scores.filter((name) => !/^ap\d+_/.test(name)).map((name) => [name, TITLES[name], withInterval(name)]),
-    ...(rankedBy ? [["gap", "Behind the best", withInterval("gap")]] : []),
+    ...(rankedBy ? [rankedBy, "gap", ...scores.slice(1)] : [])
+      .filter((name) => !/^ap\d+_/.test(name))
+      .map((name) => [name, TITLES[name], withInterval(name)]),
     ["rows_per_s_alone", "Rows/s", (row) => rate(row.rows_per_s_alone)],
     ...(rows.some((row) => row.unparsed != null) ? [["unparsed", "No box", (row) => count(row.unparsed)]] : []),
     ["errors", "Errors", (row) => row.error ?? count(row.errors)],
@@ -60,7 +61,7 @@ function plot() {
   const front = rows.filter((row) => !beaten(row)).sort((a, b) => speed(a) - speed(b));
   return el("section", {},
     el("div", { class: "bar" }, el("h2", {}, "Score against speed"),
-      el("span", { class: "quiet" }, "The line joins the configs that no other beats on both.")),
+      el("span", { class: "quiet" }, "Blue configs are those that no other beats on both.")),
     el("svg", { class: "panel plot", viewBox: "0 0 1110 310", role: "img" },
       yTicks.map((tick) => el("g", {},
         el("line", { class: "grid", x1: left, x2: right, y1: y(tick), y2: y(tick) }),
