@@ -9,7 +9,7 @@ import pyarrow as pa
 from mlx_batch.jobs.compose import compose
 from mlx_batch.jobs.overrides import Overrides
 from mlx_batch.jobs.tasks import task_of
-from mlx_batch.pipeline.dataset.rows import Slice
+from mlx_batch.pipeline.dataset.slices import Slice
 from mlx_batch.pipeline.engine.encodings import Encodings
 from mlx_batch.pipeline.engine.packing import pack
 from mlx_batch.pipeline.engine.request import Request

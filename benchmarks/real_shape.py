@@ -4,11 +4,6 @@ Run: python -m benchmarks.real_shape FOLDER PHOTOS. The files, up to 3 GB, are k
 """
 
 import argparse
-import json
-import os
-import subprocess
-import sys
-import tempfile
 import zlib
 from pathlib import Path
 
@@ -18,6 +13,7 @@ from gguf import GGMLQuantizationType as Type
 from tokenizers.pre_tokenizers import ByteLevel
 
 from benchmarks.blocks import random_blocks
+from benchmarks.measure import measure
 
 VOCABULARY, WIDTH, MLP, LAYERS, HEADS, KV_HEADS, HEAD = 151936, 2048, 6144, 28, 16, 8, 128
 TOWER, TOWER_MLP, BLOCKS, DEEP_BLOCKS = 1024, 4096, 24, (5, 11, 17)
@@ -109,17 +105,6 @@ def write_mmproj(path: Path) -> None:
     settings |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     values = {f"clip.vision.{key}": value for key, value in settings.items()}
     write(path, "clip", values | {"clip.projector_type": "qwen3vl_merger"}, tensors)
-
-
-def measure(*overrides: str) -> dict:
-    with tempfile.TemporaryDirectory() as folder:
-        command = Path(sys.executable).with_name("mlx-batch"), "run", f"output.path={folder}/run"
-        process = subprocess.Popen([*command, *overrides], stderr=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            raise SystemExit(f"mlx-batch run {' '.join(overrides)} failed.")
-        peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        return json.loads(Path(folder, "run/metrics.json").read_text()) | {"peak_bytes": peak}
 
 
 def main() -> None:

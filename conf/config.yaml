@@ -4,6 +4,7 @@ defaults:
   - model: smolvlm_256m
   - job: caption
   - sampler: greedy
+  - executor: local
 
 job:
   phrase: phrase # For ground: the column of phrases.
@@ -20,12 +21,15 @@ model:
   chat_template: null # A Jinja file to use in place of the checkpoint's template.
 
 input:
-  path: null # Parquet files, folders or globs, a folder of images, or COCO JSON. null: the sample.
+  path: null # Files, folders or globs: local, s3:// or hf://datasets/. null: the bundled sample.
   image: null # null: `image` or `images`, if there is one. none: no images.
   image_folder: null # Where relative image paths start. null: beside the file that names them.
   id: null # null: `id`, if there is one. none: the row's number.
   messages: null # For generate. null: `messages`, in rows with no `prompt`. none: never.
   limit: null
+  shard: 0 # This process runs share number `shard`, from 0, of `shards`.
+  shards: 1
+  allow_urls: false # Fetch images that cells name by an http or https URL.
 
 prompt: # Jinja templates over the row's columns. With no text or file, job.prompt is used.
   text: null

@@ -1,6 +1,7 @@
 """The `mlx-batch` command. Imports wait until needed, so that help and errors are quick."""
 
 import argparse
+import errno
 import json
 import signal
 import sys
@@ -15,7 +16,7 @@ from mlx_batch.pipeline.errors import UsageError
 if TYPE_CHECKING:
     from mlx_batch.jobs.compose import Composed
 
-_GROUPS = "job", "model", "sampler", "+experiment"
+_GROUPS = "job", "model", "sampler", "executor", "+experiment"
 _EXAMPLES = """\
 examples:
   mlx-batch run                                     caption the bundled sample
@@ -29,6 +30,7 @@ examples:
   mlx-batch score RUN_OR_PARQUET job.truth=captions print the scores as JSON
   mlx-batch report RUN_OR_SWEEP                     write report.html again
   mlx-batch export RUN --format txt --to photos/    put a caption beside each image
+  mlx-batch replay RUN                              run it again, and compare
   mlx-batch run --cfg job                           list every key and its value
 
 config groups:
@@ -54,7 +56,11 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("command", choices=["run", "plan", "score", "report", "export"], help="see the examples")
+    add(
+        "command",
+        choices=["run", "plan", "score", "report", "export", "replay"],
+        help="see the examples",
+    )
     add("overrides", nargs="*", default=[], metavar="key=value", help="changes to the config")
     add("--multirun", "-m", action="store_true", help="sweep over values with commas between them")
     add("--format", choices=["jsonl", "coco", "txt"], help="for export; jsonl by default")
@@ -74,6 +80,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UsageError as error:
         return _fail(2, f"Error: {error}")
     except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            advice = "Free some space. Saved rows are kept, and the same command goes on from them."
+            return _fail(1, f"Error: the disk is full: {error}. {advice}")
         return _fail(1, f"Error: {error}")
     except KeyboardInterrupt:
         return _fail(1, "Stopped. Finished rows are saved, and the same command goes on from them.")
@@ -92,7 +101,7 @@ def _dispatch(arguments: argparse.Namespace) -> int:
     if (arguments.format or arguments.to) and command != "export":
         raise UsageError("--format and --to are for export.")
     if command not in ("run", "plan"):
-        if not overrides or (len(overrides) > 1 and command != "score"):
+        if not overrides or (len(overrides) > 1 and command not in ("score", "replay")):
             raise UsageError(f"Give one path: mlx-batch {command} PATH")
         return _on_stored(arguments, files)
 
@@ -132,6 +141,13 @@ def _on_stored(arguments: argparse.Namespace, files: dict[str, str | None]) -> i
     path, *overrides = arguments.overrides
     if arguments.command == "score":
         print(json.dumps(mlx_batch.score(path, overrides, **files), indent=2))
+    elif arguments.command == "replay":
+        found = mlx_batch.replay(path, overrides)
+        if not found.matches:
+            print(f"{found.different:,} of {found.rows:,} rows differ.", end=" ")
+            print(f"The first is {found.first_difference}.")
+            return 1
+        print(f"All {found.rows:,} rows match.")
     elif arguments.command == "report":
         print(f"Report: {mlx_batch.report(path)}", file=sys.stderr)
     else:

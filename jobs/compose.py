@@ -1,5 +1,6 @@
 """Composes a config with Hydra, and checks it."""
 
+import io
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,9 +8,12 @@ from typing import Any, cast
 
 import yaml
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.sources_registry import SourcesRegistry
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.errors import HydraException, MissingConfigException
+from hydra.plugins.config_source import ConfigResult, ConfigSource
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
@@ -23,9 +27,10 @@ from mlx_batch.pipeline.config import (
 )
 from mlx_batch.pipeline.errors import UsageError, suggestion
 from mlx_batch.pipeline.stages import STAGE_PARAMETERS
+from mlx_batch.pipeline.text import read_text
 
 _BASE = "config"
-_GROUPS = "job", "model", "sampler"
+_GROUPS = "job", "model", "sampler", "executor"
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +63,23 @@ def compose(
     return Composed(config, tuple(_idle_parameters(loader, config, values)))
 
 
+class _UsersFiles(FileConfigSource):
+    """Hydra's own reader misses a `# @package` line that follows a byte-order mark."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "mlx-batch"
+
+    def __init__(self, provider: str, path: str) -> None:
+        ConfigSource.__init__(self, provider, path)
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        file = Path(self.path, self._normalize_file_name(config_path))
+        text = read_text(str(file), "--config-dir")
+        header, config = self._get_header_dict(text), OmegaConf.load(io.StringIO(text))
+        return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", config, header)
+
+
 def _loader(config_dir: str | None) -> ConfigLoaderImpl:
     # Hydra's public `compose` keeps global state, which would clash with a caller's own Hydra app.
     search_path = create_config_search_path("pkg://mlx_batch.conf")
@@ -65,7 +87,10 @@ def _loader(config_dir: str | None) -> ConfigLoaderImpl:
         folder = Path(config_dir).expanduser().absolute()
         if not folder.is_dir():
             raise UsageError(f"--config-dir: there is no folder {config_dir}.")
-        search_path.prepend("command-line", f"file://{folder}", SearchPathQuery("schema"))
+        SourcesRegistry.instance().register(_UsersFiles)
+        search_path.prepend(
+            "command-line", f"{_UsersFiles.scheme()}://{folder}", SearchPathQuery("schema")
+        )
     return ConfigLoaderImpl(search_path)
 
 

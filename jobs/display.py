@@ -6,15 +6,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
 from datetime import timedelta
+from typing import Any
 
-import pyarrow.parquet as pq
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 from mlx_batch.jobs.stored import Sweep
+from mlx_batch.pipeline.dataset.parquet import read_table
 from mlx_batch.pipeline.run.folder import Run
-from mlx_batch.pipeline.run.local import Tally
+from mlx_batch.pipeline.run.walk import Tally
 
 log = logging.getLogger(__name__)
 _LINE_SECONDS = 30  # Between progress lines, where there is no terminal to draw a bar on.
@@ -100,7 +101,7 @@ def _status(tally: Tally, total: int, seconds: float) -> str:
 def show_summary(run: Run) -> None:
     metrics, console = run.metrics, plain_console(stderr=True)
     table = Table("id", "answer", box=None, padding=(0, 2, 0, 0))
-    for name, text in _examples(run):
+    for name, text in _examples(run, metrics):
         text = " ".join(text.split())
         shown = text[:_SHOWN_CHARACTERS] + "..." * (len(text) > _SHOWN_CHARACTERS)
         table.add_row(printable(name[:60]), printable(shown))
@@ -108,10 +109,14 @@ def show_summary(run: Run) -> None:
         console.print("", table, "", sep="\n")
 
     resumed, errors = metrics["resumed_rows"], metrics["errors"]
-    line = f"{metrics['rows'] - resumed:,} rows in {metrics['seconds']:.1f} s"
+    line = (
+        f"{round(metrics['rows_per_s'] * metrics['seconds']):,} rows in {metrics['seconds']:.1f} s"
+    )
     line += f" ({metrics['rows_per_s']:,.2f} rows/s)"
     if resumed:
         line += f", {resumed:,} already done"
+    if metrics["rows"] > (own := resumed + round(metrics["rows_per_s"] * metrics["seconds"])):
+        line += f", {metrics['rows'] - own:,} by other shards"
     if errors:
         line += f", {errors:,} failed (see the 'error' column)"
     lines = [f"{line}."]
@@ -151,16 +156,16 @@ def show_ranking(sweep: Sweep) -> None:
     console.print("\n".join(lines), soft_wrap=True)
 
 
-def _examples(run: Run) -> list[tuple[str, str]]:
+def _examples(run: Run, metrics: dict[str, Any]) -> list[tuple[str, str]]:
     """The first few answers, and the first error."""
     answers, errors = [], []
     for part in run.parts():
-        for row in pq.ParquetFile(part).read(["id", "text", "error"]).to_pylist():
+        for row in read_table(part, ["id", "text", "error"]).to_pylist():
             if row["error"] is None:
                 answers.append((str(row["id"]), row["text"]))
             else:
                 errors.append((str(row["id"]), f"Failed: {row['error']}"))
         del answers[_SHOWN_ROWS:]
-        if errors or not run.metrics["errors"]:
+        if errors or not metrics["errors"]:
             break
     return answers + errors[:1]

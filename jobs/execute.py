@@ -1,9 +1,8 @@
 """Runs, scores and reports on one config. The command and the Python API both come here."""
 
 import logging
-import time
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from typing import Any
 
 import pyarrow as pa
@@ -19,12 +18,17 @@ from mlx_batch.jobs.stored import ScoredRun, Sweep, reopen, stored_config
 from mlx_batch.jobs.tasks import job_input, task_of
 from mlx_batch.pipeline.checkpoint.find import find_checkpoint
 from mlx_batch.pipeline.config import Config
+from mlx_batch.pipeline.dataset.parquet import open_parquet
+from mlx_batch.pipeline.dataset.slices import source_of
 from mlx_batch.pipeline.dataset.source import parquet_files
 from mlx_batch.pipeline.run.folder import Run
-from mlx_batch.pipeline.run.local import Job, load_model, run_together
-from mlx_batch.pipeline.run.setup import Model, Setup
+from mlx_batch.pipeline.run.job import Job
+from mlx_batch.pipeline.run.setup import Setup
 from mlx_batch.pipeline.run.stream import run_on_batches
 from mlx_batch.pipeline.run.task import Task
+from mlx_batch.pipeline.run.walk import run_together
+from mlx_batch.pipeline.run.worker import Executor, Worker
+from mlx_batch.pipeline.storage import AnyPath, locate
 
 log = logging.getLogger(__name__)
 
@@ -35,29 +39,51 @@ def warn(composed: Composed) -> None:
             log.warning("%s", warning)
 
 
+def open_executor(config: Config) -> Executor:
+    if config.executor.name == "ray":
+        from mlx_batch.pipeline.run.cluster import Cluster
+
+        return Cluster(config)
+    return Worker()
+
+
 def run(composed: Composed) -> Run:
     warn(composed)
-    began, config = time.perf_counter(), composed.config
+    config = composed.config
     with showing_log():
         task, source = task_of(config.job), job_input(config)
-        job = Job(Setup(config, task, source.schemas), source, composed.warnings)
-        model = load_model(job.setup)
-        log.info("Writing to %s", job.path)
-        run_jobs([job], model, time.perf_counter() - began)
-        del model
-        return finish(job).run
+        with closing(open_executor(config)) as executor:
+            setup = Setup(config, task, source.schemas, device=executor.device(config))
+            job = Job(setup, source, composed.warnings)
+            log.info("Writing to %s", job.run.path)
+            [metrics] = run_jobs([job], executor)
+        conclude([job], lambda whole: finish(job, metrics, whole=whole))
+    return job.run
 
 
-def run_jobs(jobs: Sequence[Job], model: Model, load_seconds: float) -> None:
-    with showing_progress(sum(job.rows for job in jobs)) as progress:
-        run_together(jobs, model, load_seconds, progress)
+def run_jobs(jobs: Sequence[Job], executor: Executor) -> list[dict[str, Any]]:
+    with showing_progress(sum(len(job.share) for job in jobs)) as progress:
+        return run_together(jobs, executor, progress)
 
 
-def finish(job: Job) -> ScoredRun:
-    """Add the scores to the metrics, and write the report."""
+def conclude(jobs: Sequence[Job], write: Callable[[bool], object]) -> None:
+    """Call `write(whole)`. A shard writes about its own rows, and the last to end about them all.
+
+    It looks only after writing, so that no shard's own account is left in place of the whole.
+    """
+    if sharded := [job for job in jobs if job.setup.config.input.shards > 1]:
+        write(False)
+    if all(job.run.has_all(job.rows) for job in sharded):
+        write(True)
+
+
+def finish(job: Job, metrics: dict[str, Any], *, whole: bool) -> ScoredRun:
+    """Write the metrics with the scores, and the report."""
     config = job.setup.config.model_copy(update={"job": job.setup.task.job})
-    scored = ScoredRun(Run(job.path), config)
-    scored.run.write_metrics(scored.run.metrics | scored.scores.metrics())
+    empty = source_of(job.setup.results_format.schema.empty_table(), "", "", job.run.path)
+    parts = job.run.parts(None if whole else job.claimed)
+    scored = ScoredRun(job.run, config, open_parquet(parts, None) if parts else empty, metrics)
+    job.run.write_json("metrics.json", scored.metrics)
     write_run_report(scored)
     return scored
 
@@ -72,23 +98,30 @@ def stream(
 
 
 def score_path(
-    given: str | Path,
+    given: str | AnyPath,
     overrides: Sequence[Overrides],
     config_dir: str | None,
     config_name: str | None,
 ) -> dict[str, Any]:
-    path, files = Path(given).expanduser(), {"config_dir": config_dir, "config_name": config_name}
+    path, files = locate(given), {"config_dir": config_dir, "config_name": config_name}
     if Sweep(path).exists:
         return {r.path.name: score_path(r.path, overrides, **files) for r in Sweep(path).runs()}
     with showing_log():
-        if (path / "run.json").exists():
+        if Run(path).exists:
             config = stored_config(Run(path), overrides, **files)
-            paths = Run(path).parts() or parquet_files(str(path))
+            paths = Run(path).parts() or parquet_files(str(given))
         else:
-            config, paths = compose(*overrides, **files).config, parquet_files(str(path))
+            config, paths = compose(*overrides, **files).config, parquet_files(str(given))
         if not config.job.truth:
             log.warning("There is nothing to score against. Set job.truth to that column.")
-        return score(Answers(paths, config, _with_convention(config), reparse=True)).metrics()
+        images = (
+            locate(config.input.image_folder)
+            if config.input.image_folder and not Run(path).exists
+            else None
+        )
+        return score(
+            Answers(open_parquet(paths, images), config, _with_convention(config), reparse=True)
+        ).metrics()
 
 
 def _with_convention(config: Config) -> Task:
@@ -106,8 +139,8 @@ def _with_convention(config: Config) -> Task:
     return task
 
 
-def report_path(given: str | Path) -> Path:
-    path = Path(given).expanduser()
+def report_path(given: str | AnyPath) -> AnyPath:
+    path = locate(given)
     with showing_log():
         if Sweep(path).exists:
             runs = [reopen(each.path) for each in Sweep(path).runs()]

@@ -9,15 +9,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-import pyarrow.parquet as pq
-
 from mlx_batch.jobs.boxes.tasks import BoxTask, Detect, corners
 from mlx_batch.jobs.display import showing_log
 from mlx_batch.jobs.stored import ScoredRun, reopen
 from mlx_batch.pipeline.dataset.folder import IMAGE_SUFFIXES
+from mlx_batch.pipeline.dataset.parquet import read_table
 from mlx_batch.pipeline.errors import RowError, UsageError, suggestion
-from mlx_batch.pipeline.run.folder import replacing
 from mlx_batch.pipeline.run.results import carried_name
+from mlx_batch.pipeline.storage import AnyPath, locate, replacing
 
 log = logging.getLogger(__name__)
 FORMATS = "jsonl", "coco", "txt"
@@ -31,11 +30,13 @@ class Exported(NamedTuple):
     skipped: int
 
 
-def export_run(path: str | Path, form: str, to: str | Path | None) -> Exported:
+def export_run(path: str | AnyPath, form: str, to: str | Path | None) -> Exported:
     if form not in FORMATS:
         raise UsageError(f"There is no format '{form}'. {suggestion(form, FORMATS)}")
-    scored = reopen(Path(path).expanduser())
-    target = Path(to).expanduser() if to else scored.run.path / "export"
+    scored = reopen(locate(path))
+    target = locate(to) if to else scored.run.path / "export"
+    if not isinstance(target, Path):
+        raise UsageError("Export writes to a local folder. Name one with --to.")
     try:
         target.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -60,7 +61,7 @@ class _Export:
 
     def _rows(self) -> Iterator[Row]:
         for part in self._scored.run.parts():
-            for batch in pq.ParquetFile(part).iter_batches(256):
+            for batch in read_table(part).to_batches(256):
                 self.rows += len(batch)
                 yield from batch.to_pylist()
 
@@ -114,7 +115,7 @@ class _Export:
                     )
 
     def captions(self, target: Path) -> None:
-        column = self._scored.run.record["identity"]["input"]["image"]
+        column = self._scored.record["identity"]["input"]["image"]
         written: set[tuple[int, int]] = set()  # As files, since names may differ only in case.
         for row in self._answered():
             try:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from mlx_batch.pipeline.errors import UsageError
+from mlx_batch.pipeline.errors import UsageError, without_secrets
 
 Overrides = str | Sequence[str] | Mapping[str, Any]
 
@@ -22,7 +22,7 @@ _PROMPTS = {"prompt.text", "prompt.system", "job.prompt"}
 _AS_TYPED = _PROMPTS | {
     *("input.path", "input.image_folder", "output.path", "prompt.file"),
     *("model.path", "model.mmproj", "model.chat_template", "model.revision", "sampler.chain"),
-    *("input.image", "input.id", "input.messages", "job.phrase", "job.truth"),
+    *("input.image", "input.id", "input.messages", "job.phrase", "job.truth", "executor.address"),
 }
 _MAY_BE_LISTS = {"input.path", "sampler.chain"}
 _ESCAPED = {"generation.stop", "sampler.dry_sequence_breakers"}  # \n and \t, as in llama.cpp.
@@ -122,12 +122,14 @@ def sweep_over(
     options: dict[str, dict[str, Overrides]] = {}  # By key, and then by how the value is shown.
     for key, value, typed in assignments(overrides):
         values = _alternatives(key, value) if typed else [value]
-        options[key] = {_bare(str(v)): f"{key}={v}" if typed else {key: v} for v in values}
+        options[key] = {
+            without_secrets(_bare(str(v))): f"{key}={v}" if typed else {key: v} for v in values
+        }
     for key, listed in over.items():
         options[key] = {str(value): {key: value} for value in islice(listed, MOST_CONFIGS + 1)}
     swept = {key: values for key, values in options.items() if len(values) != 1}
-    if "output.path" in swept:
-        raise UsageError("output.path is the sweep's one folder, and cannot be swept.")
+    for key in swept.keys() & {"output.path", "executor", "executor.address", "input.shard"}:
+        raise UsageError(f"{key} is the same for a whole sweep, and cannot be swept.")
     if not 0 < math.prod(map(len, swept.values())) <= MOST_CONFIGS:
         raise UsageError(f"A sweep must have from 1 to {MOST_CONFIGS} configs.")
     fixed = [one for key in options if key not in swept for one in options[key].values()]

@@ -10,7 +10,7 @@ from mlx_batch.jobs.display import printable, showing_log
 from mlx_batch.jobs.execute import warn
 from mlx_batch.jobs.tasks import job_input, task_of
 from mlx_batch.pipeline.errors import RowError
-from mlx_batch.pipeline.run.prepare import misfit, tokenise
+from mlx_batch.pipeline.run.prepare import fetched, misfit, tokenise
 from mlx_batch.pipeline.run.setup import Setup
 
 _SHOWN_ROWS, _SHOWN_CHARACTERS = 5, 4000
@@ -38,9 +38,14 @@ def plan(composed: Composed) -> str:
     with showing_log():
         setup = Setup(config, task_of(config.job), source.schemas)
 
+    count, given = (
+        source.rows if config.input.limit is None else min(source.rows, config.input.limit),
+        config.input,
+    )
+    share = range(*(count * each // given.shards for each in (given.shard, given.shard + 1)))
     rows, lengths, example = 0, array("i"), None
     misfits, unreadable = _Faults("Rows that will not fit"), _Faults("Rows that cannot be read")
-    for question in setup.reader.questions(source.slices()):
+    for question in fetched(setup.reader.questions(source.slices(share))):
         rows += 1
         try:
             ids = tokenise(setup, question).ids

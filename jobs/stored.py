@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from mlx_batch.jobs.compose import compose
 from mlx_batch.jobs.overrides import Overrides
@@ -17,24 +16,30 @@ from mlx_batch.jobs.scores.answers import Answers
 from mlx_batch.jobs.scores.score import Scores, score
 from mlx_batch.jobs.tasks import task_of
 from mlx_batch.pipeline.config import Config
+from mlx_batch.pipeline.dataset.parquet import open_parquet, read_table
+from mlx_batch.pipeline.dataset.slices import Source
 from mlx_batch.pipeline.errors import UsageError
 from mlx_batch.pipeline.run.folder import Run
+from mlx_batch.pipeline.storage import AnyPath
 
 
 class ScoredRun:
-    def __init__(self, run: Run, config: Config, *, reparse: bool = False) -> None:
-        if not run.parts():
-            raise UsageError(f"{run.path} has no results yet.")
+    def __init__(self, run: Run, config: Config, results: Source, counts: dict[str, Any]) -> None:
+        self.record, self._counts = run.record, counts
         self.run, self.config, self.task = run, config, task_of(config.job)
-        self.answers = Answers(run.parts(), config, self.task, reparse=reparse)
+        self.answers = Answers(results, config, self.task, reparse=False)
 
     @cached_property
     def scores(self) -> Scores:
         return score(self.answers)
 
+    @property
+    def metrics(self) -> dict[str, Any]:
+        return self._counts | self.scores.metrics()
+
     def same_rows(self, other: "ScoredRun") -> bool:
         """Whether the two answer the same rows, so that they can be paired."""
-        inputs = self.run.record["input"]["hash"], other.run.record["input"]["hash"]
+        inputs = self.record["input"]["hash"], other.record["input"]["hash"]
         return inputs[0] == inputs[1] and np.array_equal(self.scores.rows, other.scores.rows)
 
 
@@ -46,15 +51,18 @@ def stored_config(run: Run, overrides: Iterable[Overrides] = (), **files: str | 
     return compose(record["config"], used if from_file else {}, *overrides, **files).config
 
 
-def reopen(path: Path) -> ScoredRun:
-    return ScoredRun(Run(path), stored_config(Run(path)))
+def reopen(path: AnyPath) -> ScoredRun:
+    config = stored_config(run := Run(path))
+    if not (parts := run.parts()):
+        raise UsageError(f"{path} has no results yet.")
+    return ScoredRun(run, config, open_parquet(parts, None), run.metrics)
 
 
 @dataclass(frozen=True, slots=True)
 class Sweep:
     """A sweep's folder, for reading."""
 
-    path: Path
+    path: AnyPath
 
     @property
     def exists(self) -> bool:
@@ -63,7 +71,7 @@ class Sweep:
     def table(self) -> pa.Table:
         """A row for each config, the best first."""
         try:
-            return pq.ParquetFile(self.path / "sweep.parquet").read()
+            return read_table(self.path / "sweep.parquet")
         except pa.ArrowException as error:
             raise UsageError(f"Cannot read {self.path / 'sweep.parquet'}: {error}") from None
 

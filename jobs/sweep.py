@@ -1,13 +1,12 @@
 """Runs every config of a sweep, sharing what they have in common, and ranks them."""
 
+import errno
 import hashlib
 import json
 import logging
-import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import closing, contextmanager
 from typing import Any
 
 import pyarrow as pa
@@ -15,17 +14,18 @@ import pyarrow.parquet as pq
 
 from mlx_batch.jobs.compose import Composed, compose
 from mlx_batch.jobs.display import showing_log
-from mlx_batch.jobs.execute import finish, run_jobs
+from mlx_batch.jobs.execute import conclude, finish, open_executor, run_jobs
 from mlx_batch.jobs.overrides import Choice, Overrides
 from mlx_batch.jobs.report.write import write_sweep_report
 from mlx_batch.jobs.stored import ScoredRun, Sweep
 from mlx_batch.jobs.tasks import job_input, task_of
 from mlx_batch.pipeline.checkpoint.base import Checkpoint
-from mlx_batch.pipeline.dataset.rows import Source
+from mlx_batch.pipeline.dataset.slices import Source
 from mlx_batch.pipeline.errors import UsageError
-from mlx_batch.pipeline.run.folder import replacing
-from mlx_batch.pipeline.run.local import Job, load_model
+from mlx_batch.pipeline.run.job import Job
 from mlx_batch.pipeline.run.setup import Setup
+from mlx_batch.pipeline.run.worker import Executor
+from mlx_batch.pipeline.storage import AnyPath, locate, replacing
 
 log = logging.getLogger(__name__)
 _MOST_TOGETHER = 64  # Each holds a lock file open.
@@ -48,22 +48,26 @@ def run_sweep(
             )
     _need_one(composed, errors)
     with showing_log():
-        sweep = Sweep(_folder(list(composed.values())))
-        jobs = _jobs(composed, sweep.path, errors)
-        _need_one(jobs, errors)
-        for name, error in errors.items():
-            log.warning("%s is left out: %s", name, error)
-        log.info("Writing %d runs to %s", len(jobs), sweep.path)
-        for sharing in _by(jobs, lambda job: job.setup.model_key):
-            with _noting(errors, *sharing):
-                _run_on_one_model(sharing, errors)
-        scored = {}
-        for name in [name for name in jobs if name not in errors]:
-            with _noting(errors, name):
-                scored[name] = finish(jobs[name])
-        _need_one(scored, errors)
-        ranked = _write_table(sweep, choices, scored, errors)
-        write_sweep_report(sweep, ranked)
+        sweep, metrics = Sweep(_folder(list(composed.values()))), dict[str, dict[str, Any]]()
+        with closing(open_executor(next(iter(composed.values())).config)) as executor:
+            jobs = _jobs(composed, sweep.path, executor, errors)
+            _need_one(jobs, errors)
+            for name, error in errors.items():
+                log.warning("%s is left out: %s", name, error)
+            log.info("Writing %d runs to %s", len(jobs), sweep.path)
+            for sharing in _by(jobs, lambda job: job.setup.model_key):
+                for together in _by(sharing, lambda job: job.engine_key):
+                    metrics |= _run(together, executor, errors)
+
+        def write(whole: bool) -> None:
+            scored = {}
+            for name, own in metrics.items():
+                with _noting(errors, name):
+                    scored[name] = finish(jobs[name], own, whole=whole)
+            _need_one(scored, errors)
+            write_sweep_report(sweep, _write_table(sweep, choices, scored, errors))
+
+        conclude([jobs[name] for name in metrics], write)
     return sweep
 
 
@@ -73,6 +77,8 @@ def _noting(errors: dict[str, Exception], *names: str) -> Iterator[None]:
         yield
     except Exception as error:  # Whatever stops one config must not stop the others.
         log.debug("%s failed.", ", ".join(names), exc_info=True)
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise
         errors.update(dict.fromkeys(names, error.with_traceback(None)))  # It would hold the model.
 
 
@@ -81,16 +87,17 @@ def _need_one(left: dict[str, Any], errors: dict[str, Exception]) -> None:
         raise next(iter(errors.values()))
 
 
-def _folder(composed: list[Composed]) -> Path:
+def _folder(composed: list[Composed]) -> AnyPath:
     configs = [each.config for each in composed]
     # Not part of a run's identity, so they do not move the sweep either.
     apart = {
         "output": True,
-        "input": {"limit"},
-        "engine": {"n_batch", "n_ubatch", "n_parallel", "threads"},
+        "executor": True,
+        "input": {"limit", "shard", "shards", "allow_urls"},
+        "engine": {"n_ctx", "n_batch", "n_ubatch", "n_parallel", "threads", "swa", "share"},
     }
     digest = hashlib.sha256(repr([c.model_dump(exclude=apart) for c in configs]).encode())  # type: ignore[arg-type]
-    path = Path(configs[0].output.path or f"outputs/sweep-{digest.hexdigest()[:12]}").expanduser()
+    path = locate(configs[0].output.path or f"outputs/sweep-{digest.hexdigest()[:12]}")
     if not Sweep(path).exists:
         for name in "run.json", "report.html":
             if (path / name).exists():
@@ -101,7 +108,7 @@ def _folder(composed: list[Composed]) -> Path:
 
 
 def _jobs(
-    composed: dict[str, Composed], folder: Path, errors: dict[str, Exception]
+    composed: dict[str, Composed], folder: AnyPath, executor: Executor, errors: dict[str, Exception]
 ) -> dict[str, Job]:
     checkpoints: dict[Hashable, Checkpoint] = {}
     sources: dict[Hashable, Source] = {}
@@ -115,8 +122,10 @@ def _jobs(
             output = each.config.output.model_copy(update={"path": str(folder / name)})
             config = each.config.model_copy(update={"output": output})
             source = sources[config.input] = sources.get(config.input) or job_input(config)
-            setup = Setup(config, task_of(config.job), source.schemas, checkpoints)
-            jobs[name] = Job(setup, source, each.warnings)
+            setup = Setup(
+                config, task_of(config.job), source.schemas, checkpoints, executor.device(config)
+            )
+            jobs[name] = Job(setup, source, each.warnings, folder / name)
     return jobs
 
 
@@ -127,20 +136,21 @@ def _by(jobs: dict[str, Job], key: Callable[[Job], Hashable]) -> Iterable[dict[s
     return groups.values()
 
 
-def _run_on_one_model(jobs: dict[str, Job], errors: dict[str, Exception]) -> None:
-    began = time.perf_counter()
-    model = load_model(next(iter(jobs.values())).setup)
-    load_seconds = time.perf_counter() - began
-    for group in _by(jobs, lambda job: job.engine_key):
-        for start in range(0, len(group), _MOST_TOGETHER):
-            names, failed = list(group)[start : start + _MOST_TOGETHER], dict[str, Exception]()
-            with _noting(failed, *names):
-                run_jobs([jobs[name] for name in names], model, load_seconds)
-            for (
-                name
-            ) in failed:  # Each goes on alone from its saved rows, to find whose fault it was.
-                with _noting(errors, name):
-                    run_jobs([jobs[name]], model, load_seconds)
+def _run(
+    jobs: dict[str, Job], executor: Executor, errors: dict[str, Exception]
+) -> dict[str, dict[str, Any]]:
+    metrics: dict[str, dict[str, Any]] = {}
+    for start in range(0, len(jobs), _MOST_TOGETHER):
+        names, failed = list(jobs)[start : start + _MOST_TOGETHER], dict[str, Exception]()
+        with _noting(failed, *names):
+            metrics.update(
+                zip(names, run_jobs([jobs[name] for name in names], executor), strict=True)
+            )
+        # Each goes on alone from its saved rows, to find whose fault it was.
+        for name in failed:
+            with _noting(errors, name):
+                [metrics[name]] = run_jobs([jobs[name]], executor)
+    return metrics
 
 
 def _write_table(
@@ -151,7 +161,7 @@ def _write_table(
 ) -> list[ScoredRun]:
     """Returns the runs, the best first. With no scores, that is the fastest."""
     scores = list(dict.fromkeys(name for each in scored.values() for name in each.scores.estimates))
-    metrics = {name: each.run.metrics for name, each in scored.items()}
+    metrics = {name: each.metrics for name, each in scored.items()}
     by = scores[0] if scores else "rows_per_s_alone"
     order = sorted(
         scored, key=lambda name: (by not in metrics[name], -(metrics[name].get(by) or 0))

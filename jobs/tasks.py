@@ -8,7 +8,8 @@ import pyarrow as pa
 
 from mlx_batch.jobs.boxes.tasks import Detect, Ground
 from mlx_batch.pipeline.config import Config, JobConfig
-from mlx_batch.pipeline.dataset.rows import Source, check_type
+from mlx_batch.pipeline.dataset.rows import check_type
+from mlx_batch.pipeline.dataset.slices import Source
 from mlx_batch.pipeline.dataset.source import open_input
 from mlx_batch.pipeline.errors import UsageError
 from mlx_batch.pipeline.run.task import Reply, Task
@@ -52,7 +53,11 @@ def job_input(config: Config, working_folder: Path | None = None) -> Source:
         )
 
     def placed(path: str) -> str:
-        return str(working_folder / Path(path).expanduser()) if working_folder else path
+        return (
+            str(working_folder / Path(path).expanduser())
+            if working_folder and "://" not in path
+            else path
+        )
 
     images = given.image_folder and placed(given.image_folder)
     return open_input(list(map(placed, given.path)) or [str(SAMPLE)], images)

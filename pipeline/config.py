@@ -70,6 +70,9 @@ class InputConfig(Section):
     id: Text | None
     messages: Text | None
     limit: Count | None
+    shard: Count
+    shards: Annotated[Positive, Field(le=100_000)]
+    allow_urls: bool
 
 
 class PromptConfig(Section):
@@ -155,6 +158,11 @@ class OutputConfig(Section):
     retry_errors: bool
 
 
+class ExecutorConfig(Section):
+    name: Literal["local", "ray"]
+    address: Text | None
+
+
 class Config(Section):
     job: JobConfig
     model: ModelConfig
@@ -165,6 +173,7 @@ class Config(Section):
     sampler: SamplerConfig
     generation: GenerationConfig
     output: OutputConfig
+    executor: ExecutorConfig
 
 
 def config_keys() -> Iterator[str]:
@@ -209,6 +218,12 @@ def check_config(values: Mapping[str, Any]) -> Config:
         raise UsageError("prompt.text and prompt.file are both set. Set one of them to null.")
     if config.generation.stop and config.generation.json_schema is not None:
         raise UsageError("generation.stop could cut the JSON short. Leave out it or json_schema.")
+    if (shard := config.input.shard) >= (shards := config.input.shards):
+        raise UsageError(
+            f"input.shard={shard} must be from 0 to one less than input.shards={shards}."
+        )
+    if config.executor.address and config.executor.name != "ray":
+        raise UsageError("executor.address needs executor=ray.")
     least, most = config.image.min_tokens, config.image.max_tokens
     if least and most and least > most:
         raise UsageError(f"image.min_tokens={least} is more than image.max_tokens={most}.")

@@ -1,6 +1,7 @@
 """The two kinds of fault that are the user's to fix."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -18,3 +19,11 @@ def suggestion(wrong: str, choices: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(wrong, names, n=1):
         return f"Did you mean '{nearest[0]}'?"
     return f"The choices are: {', '.join(names[:30]) or 'none'}{', ...' * (len(names) > 30)}."
+
+
+def without_secrets(text: str) -> str:
+    """Less the passwords, keys and signatures of any URLs in it."""
+    text = re.sub(r"(?<=://)[^/@:\s]*:(?!\d+(?:[/?\s]|$))[^@\s]*@", "", text)
+    return re.sub(
+        r"(?i)([?&][\w-]*(?:key|secret|token|sig|pass|credential)[\w-]*=)[^&\s]*", r"\1", text
+    )

@@ -1,7 +1,11 @@
+import json
+import os
 import shutil
 import sys
 import tarfile
+import threading
 from functools import cache
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +19,14 @@ from mlx_batch.mlx_kernels.definition import MlxOps
 from tests.converted import archive
 from tests.tiny.families import FAMILIES
 from tests.trained import WEIGHTS
+
+# Servers that the tests start stay on loopback, and nothing reports usage or asks where it is.
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    RAY_USAGE_STATS_ENABLED="0",
+)
 
 
 @pytest.fixture(autouse=True)
@@ -103,6 +115,40 @@ def command(tiny, capsys):
         return Outcome(cli.main([name, *usual, *map(str, arguments)]), *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def serve():
+    """Starts an HTTP server on loopback for `respond(request) -> (status, headers, body)`."""
+    servers = []
+
+    def start(respond):
+        class Handler(BaseHTTPRequestHandler):
+            def do_GET(self):
+                status, headers, body = respond(self)
+                self.send_response(status)
+                for name, value in ({"Content-Length": len(body)} | headers).items():
+                    self.send_header(name, value)
+                self.end_headers()
+                self.wfile.write(body * (self.command != "HEAD"))
+
+            do_HEAD = do_POST = do_GET
+
+            def log_message(self, *_):
+                pass
+
+        servers.append(server := ThreadingHTTPServer(("127.0.0.1", 0), Handler))
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        return f"http://127.0.0.1:{server.server_port}"
+
+    yield start
+    for server in servers:
+        server.shutdown()
+        server.server_close()
+
+
+def metrics(folder="out"):
+    return json.loads(Path(folder, "metrics.json").read_text())
 
 
 def write_parquet(path, columns, **options):

@@ -14,6 +14,7 @@ from mlx_batch.jobs.tasks import job_input
 from mlx_batch.mlx_kernels.ops import HostArray
 from mlx_batch.pipeline.errors import RowError, UsageError
 from mlx_batch.pipeline.preprocess.images import Picture
+from mlx_batch.pipeline.run.prepare import fetched
 from mlx_batch.pipeline.run.questions import Question, Reader
 
 Card = dict[str, Any]
@@ -64,14 +65,21 @@ class Gallery:
             )
 
     def _add_input(self, runs: Sequence[ScoredRun]) -> None:
-        source = job_input(runs[0].config, Path(runs[0].run.record["working_folder"]))
+        source = job_input(runs[0].config, Path(runs[0].record["working_folder"]))
         readers = [Reader(run.config, run.task, source.schemas) for run in runs]
         by_hash = [{(c["row"], c["item"], c.pop("hash")): c for c in own} for own in self.cards]
-        for piece in source.pick(sorted({card["row"] for card in self.cards[0]})):
-            for reader, cards in zip(readers, by_hash, strict=True):
-                for question in reader.questions([piece]):
-                    if card := cards.pop((*question.key[:2], question.input_hash), None):
-                        card |= self._asked(question)
+        pieces = source.pick(sorted({card["row"] for card in self.cards[0]}))
+        questions = (
+            q
+            for piece in pieces
+            for i, reader in enumerate(readers)
+            for q in reader.questions([piece], i)
+        )
+        for question in fetched(questions):
+            if card := by_hash[question.key.job].pop(
+                (*question.key[:2], question.input_hash), None
+            ):
+                card |= self._asked(question)
         if any(by_hash):
             self.notes.add("Some rows have changed since the run, so their pictures are left out.")
 

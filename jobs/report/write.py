@@ -12,7 +12,7 @@ from typing import Any
 from mlx_batch.jobs.boxes.tasks import BoxTask
 from mlx_batch.jobs.report.gallery import Gallery, cut, most_different, worst_first
 from mlx_batch.jobs.stored import ScoredRun, Sweep
-from mlx_batch.pipeline.run.folder import replacing
+from mlx_batch.pipeline.storage import AnyPath, replacing
 
 log = logging.getLogger(__name__)
 _PAGE = Path(__file__).parent / "page"
@@ -21,9 +21,8 @@ _RUN_ROWS, _SWEEP_ROWS, _COMPARED_RUNS = 240, 60, 32
 
 
 def write_run_report(scored: ScoredRun) -> None:
-    metrics = scored.run.metrics | scored.scores.metrics()
     gallery = Gallery([scored], worst_first(scored, _RUN_ROWS))
-    _write(scored.run.path, _about(scored) | {"metrics": metrics}, gallery)
+    _write(scored.run.path, _about(scored) | {"metrics": scored.metrics}, gallery)
 
 
 def write_sweep_report(sweep: Sweep, ranked: Sequence[ScoredRun]) -> None:
@@ -43,7 +42,7 @@ def write_sweep_report(sweep: Sweep, ranked: Sequence[ScoredRun]) -> None:
 
 
 def _about(scored: ScoredRun) -> dict[str, Any]:
-    record, sampler = scored.run.record, scored.config.sampler
+    record, sampler = scored.record, scored.config.sampler
     config, identity = record["config"], record["identity"]
     sections = {
         "job": identity["job"] | {"truth": config["job"]["truth"]},
@@ -72,10 +71,13 @@ def _about(scored: ScoredRun) -> dict[str, Any]:
     }
 
 
-def _write(folder: Path, data: dict[str, Any], gallery: Gallery) -> None:
+def _write(folder: AnyPath, data: dict[str, Any], gallery: Gallery) -> None:
     for note in gallery.notes:
         log.warning("%s", note)
-    data |= {"name": folder.absolute().name, "warnings": [*data["warnings"], *gallery.notes]}
+    data |= {
+        "name": folder.name or Path.cwd().name,
+        "warnings": [*data["warnings"], *gallery.notes],
+    }
     script = "\n".join(
         (_PAGE / name).read_text("utf-8") for name in ("cards.js", "sweep.js", "main.js")
     )

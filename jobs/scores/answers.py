@@ -1,8 +1,7 @@
 """Reads answers for scoring: a run's own, or any Parquet file with a `text` column."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -12,13 +11,15 @@ from mlx_batch.jobs.boxes import cells as truths
 from mlx_batch.jobs.boxes.tasks import SIZE_COLUMNS, Box, BoxTask, Detect
 from mlx_batch.pipeline.config import Config
 from mlx_batch.pipeline.dataset import cells
-from mlx_batch.pipeline.dataset.parquet import open_parquet
-from mlx_batch.pipeline.dataset.rows import NO_COLUMN, Slice
+from mlx_batch.pipeline.dataset.remote import fetch
+from mlx_batch.pipeline.dataset.rows import NO_COLUMN
+from mlx_batch.pipeline.dataset.slices import Slice, Source
 from mlx_batch.pipeline.errors import RowError, UsageError, suggestion
 from mlx_batch.pipeline.preprocess.images import Picture
 from mlx_batch.pipeline.preprocess.processors import GridProcessor, Sizes
 from mlx_batch.pipeline.run.results import carried_name
 from mlx_batch.pipeline.run.task import Task
+from mlx_batch.pipeline.storage import AnyPath
 
 _QWEN2_CELL, _QWEN2_LEAST, _QWEN2_MOST = 28, 4, 16384  # Qwen2.5-VL's resizing, in tokens.
 
@@ -38,11 +39,9 @@ class Marked:
 
 
 class Answers:
-    def __init__(self, paths: Sequence[Path], config: Config, task: Task, *, reparse: bool) -> None:
+    def __init__(self, source: Source, config: Config, task: Task, *, reparse: bool) -> None:
         """reparse: read boxes from the text again, rather than from the stored column."""
-        folder = config.input.image_folder
-        self.source = open_parquet(list(paths), Path(folder).expanduser() if folder else None)
-        self._config, self.task, self._reparse = config, task, reparse
+        self.source, self._config, self.task, self._reparse = source, config, task, reparse
         schema = next(iter(self.source.schemas.values()))
         names, self._ours = schema.names, "input_hash" in schema.names
         needed = {"Scoring": "text"} | {"job.truth": carried_name(task.job.truth or "text", names)}
@@ -96,7 +95,7 @@ class Answers:
                 marked.fault = str(error)
             yield marked
 
-    def _boxes(self, task: BoxTask, marked: Marked, folder: Path) -> list[Box] | None:
+    def _boxes(self, task: BoxTask, marked: Marked, folder: AnyPath) -> list[Box] | None:
         stored: list[Box] | None = marked.values.get(".boxes")
         if marked.text is None or not self._reparse:
             return stored
@@ -106,13 +105,16 @@ class Answers:
             marked.text, sizes, marked.labels, [b["confidence"] for b in stored or ()]
         )
 
-    def _sizes(self, values: dict[str, Any], folder: Path) -> Sizes:
+    def _sizes(self, values: dict[str, Any], folder: AnyPath) -> Sizes:
         if values.get(f".{SIZE_COLUMNS[0]}"):
             return Sizes(*(values[f".{name}"] for name in SIZE_COLUMNS))
         size: Any = values.get("width"), values.get("height")
         try:
             [image] = cells.items(values.get(".image")) or [None]
-            size = Picture.of(cells.read_image(image, folder)).size()
+            found = cells.find_image(image, folder, allow_urls=self._config.input.allow_urls)
+            size = Picture.of(
+                found if isinstance(found, bytes) else fetch(found, cells.MOST_IMAGE_BYTES)
+            ).size()
         except (RowError, ValueError) as error:
             if not all(isinstance(side, int | float) and 0 < side < 1e9 for side in size):
                 raise RowError(f"The image's size is not known. {error}") from None

@@ -1,4 +1,4 @@
-"""CIDEr-D and BLEU-4, as COCO's caption evaluation defines them, over whole arrays."""
+"""CIDEr-D and BLEU-4, as COCO's caption evaluation defines them, over chunks of rows."""
 
 import re
 from array import array
@@ -13,6 +13,7 @@ from mlx_batch.jobs.scores.bootstrap import Bootstrap, Estimate
 from mlx_batch.mlx_kernels.ops import HostArray
 
 _LONGEST, _LENGTH_SIGMA = 4, 6.0
+_CHUNK_SENTENCES, _MIXER = 8192, np.uint64(0x9E3779B97F4A7C15)
 # The Penn Treebank's words, less the punctuation that COCO drops. It keeps brackets.
 _CLITIC = r"(?:n't|'(?:s|re|ve|ll|d|m))\b"
 _WORD = re.compile(
@@ -20,18 +21,109 @@ _WORD = re.compile(
     rf"|\w+(?:(?:[-/.]|(?<=\d)[,:](?=\d)|(?!{_CLITIC})')\w+)*"
     r"""|[^\w\s.,:;?!'"`\u201c\u201d\u2018\u2013\u2014\u2026-]"""
 )
+_PLAIN = re.compile(r"(?:[a-z ]++|, )*+[. \n]*+")  # Most captions, which need only splitting.
 
 
 def words(text: str) -> list[str]:
+    if _PLAIN.fullmatch(lower := text.lower()) and "cannot" not in lower:
+        return lower.rstrip(". \n").replace(", ", " ").split()
     return _WORD.findall(text.lower().replace("\u2019", "'"))
 
 
-class _Grams(NamedTuple):
-    """Each distinct n-gram of each sentence, in order of sentence and then of n-gram."""
+class _Chunk(NamedTuple):
+    """Some rows' sentences: for each row, its answer and then its references."""
 
+    words: HostArray  # Ids, of one sentence after another.
+    lengths: HostArray  # [sentences]
+    sizes: HostArray  # [rows], in sentences.
+
+    @property
+    def row_of(self) -> HostArray:
+        return np.repeat(np.arange(len(self.sizes)), self.sizes)
+
+    @property
+    def answers(self) -> HostArray:
+        return np.cumsum(np.append(0, self.sizes[:-1]))
+
+
+class _Grams(NamedTuple):
+    """Each distinct n-gram of each sentence, in order of n-gram and then of sentence."""
+
+    gram: HostArray  # A 44-bit hash.
     sentence: HostArray
-    gram: HostArray
     times: HostArray
+    in_answer: HostArray
+    first: HostArray  # The first entry with the same n-gram and row: the answer's, if it has one.
+
+
+def _runs(*arrays: HostArray) -> tuple[HostArray, HostArray]:
+    """The starts and lengths of the stretches in which no array changes."""
+    changes = np.ones(len(arrays[0]), bool)
+    changes[1:] = np.logical_or.reduce([each[1:] != each[:-1] for each in arrays])
+    starts = np.flatnonzero(changes)
+    return starts, np.diff(starts, append=len(changes))
+
+
+def _grams(chunk: _Chunk) -> Iterator[_Grams]:
+    """For each n in turn."""
+    of_word = np.repeat(np.arange(len(chunk.lengths), dtype=np.uint64), chunk.lengths)
+    hashes, row_of = np.zeros(len(of_word) + 1, np.uint64), chunk.row_of
+    for n in range(_LONGEST):
+        hashes = (hashes[:-1] + chunk.words[n:] + 1) * _MIXER
+        hashes ^= hashes >> 29
+        keys = np.sort((hashes << 20 | of_word[n:])[of_word[: len(hashes)] == of_word[n:]])
+        starts, times = _runs(keys)
+        gram, sentence = keys[starts] >> 20, (keys[starts] & 0xFFFFF).astype(np.intp)
+        rows = row_of[sentence]
+        yield _Grams(
+            gram, sentence, times, sentence == chunk.answers[rows], np.repeat(*_runs(gram, rows))
+        )
+
+
+def _rows_with(chunks: Sequence[_Chunk]) -> list[tuple[HostArray, HostArray]]:
+    """For each n: the n-grams in order, and the number of rows whose references have each."""
+    found: list[list[tuple[HostArray, HostArray]]] = [[] for _ in range(_LONGEST)]
+    for chunk in chunks:
+        for own, grams in zip(found, _grams(chunk), strict=True):
+            counted = np.arange(len(grams.gram)) == grams.first + grams.in_answer[grams.first]
+            starts, _ = _runs(grams.gram)
+            by_gram = np.cumsum(np.append(0, counted & ~grams.in_answer))
+            own.append((grams.gram[starts], np.diff(by_gram[starts], append=by_gram[-1])))
+    merged = []
+    for own in found:
+        distinct, places = np.unique(np.concatenate([gram for gram, _ in own]), return_inverse=True)
+        merged.append((distinct, np.bincount(places, np.concatenate([rows for _, rows in own]))))
+    return merged
+
+
+def _by_row(
+    chunk: _Chunk, rows_with: list[tuple[HostArray, HostArray]], all_rows: int
+) -> HostArray:
+    """CIDEr-D; the answer's length and the nearest reference's; and its matched n-grams."""
+    lengths, row_of, answers = chunk.lengths, chunk.row_of, chunk.answers
+    similarity, matches = np.zeros(len(lengths)), []
+    for grams, (distinct, rows) in zip(_grams(chunk), rows_with, strict=True):
+        weight = grams.times * np.log(
+            all_rows / rows[np.searchsorted(distinct, grams.gram)].clip(1)
+        )
+        norms = np.sqrt(np.bincount(grams.sentence, weight**2, len(lengths)))
+        # Each n-gram that a reference has in common with its row's answer, in both.
+        there = np.flatnonzero(~grams.in_answer & grams.in_answer[grams.first])
+        here = grams.first[there]
+        products = np.minimum(weight[here], weight[there]) * weight[there]
+        common = np.bincount(grams.sentence[there], products, len(lengths))
+        similarity += common / np.maximum(norms * norms[answers[row_of]], 1e-30)
+        matched = np.zeros_like(grams.times)
+        np.maximum.at(matched, here, np.minimum(grams.times[here], grams.times[there]))
+        matches.append(np.bincount(row_of[grams.sentence], matched, len(answers)))
+
+    gaps = lengths - lengths[answers[row_of]]
+    similarity *= np.exp(-(gaps**2) / (2 * _LENGTH_SIGMA**2))
+    cider = 10 / _LONGEST * np.bincount(row_of, similarity) / (chunk.sizes - 1)
+    nearness = np.abs(gaps) << 32 | lengths  # The shorter wins a tie.
+    nearness[answers] = 1 << 62
+    nearest = np.minimum.reduceat(nearness, answers) & 0xFFFFFFFF
+    return np.array([cider, lengths[answers], nearest, *matches])
 
 
 class Captions:
@@ -39,63 +131,27 @@ class Captions:
 
     def __init__(self) -> None:
         self._ids: defaultdict[str, int] = defaultdict(count().__next__)
-        self._words, self._lengths, self._sizes = array("i"), array("i"), array("i")
+        self._chunks: list[tuple[array[int], array[int], array[int]]] = []
 
     def add(self, answer: str, references: Sequence[str]) -> None:
-        self._sizes.append(1 + len(references))
+        if not self._chunks or len(self._chunks[-1][1]) > _CHUNK_SENTENCES:
+            self._chunks.append((array("I"), array("q"), array("q")))
+        ids, lengths, sizes = self._chunks[-1]
+        sizes.append(1 + len(references))
         for text in answer, *references:
             found = words(text)
-            self._words.extend(map(self._ids.__getitem__, found))
-            self._lengths.append(len(found))
-
-    def _grams(self) -> Iterator[_Grams]:
-        ids, lengths = np.array(self._words, np.int64), np.array(self._lengths)
-        sentence, grams = np.repeat(np.arange(len(lengths)), lengths), ids
-        for n in range(_LONGEST):
-            if n:  # Numbered afresh each time, so that they stay small.
-                grams = np.unique(grams[:-1] * len(self._ids) + ids[n:], return_inverse=True)[1]
-            whole = sentence[: len(grams)] == sentence[n:]
-            keys, counts = np.unique(sentence[n:][whole] << 32 | grams[whole], return_counts=True)
-            yield _Grams(keys >> 32, keys & 0xFFFFFFFF, counts)
+            ids.extend(map(self._ids.__getitem__, found))
+            lengths.append(len(found))
 
     def score(self, bootstrap: Bootstrap) -> tuple[dict[str, Estimate], HostArray]:
         """Also returns each answer's own CIDEr-D."""
-        sizes, lengths = np.array(self._sizes), np.array(self._lengths)
-        rows, answer_of = len(sizes), np.cumsum(sizes) - sizes  # Each row's first sentence.
-        row_of = np.repeat(np.arange(rows), sizes)
-        is_reference = np.arange(len(lengths)) != answer_of[row_of]
-        similarity, precision = np.zeros(len(lengths)), np.ones(len(bootstrap.weights))
-        for n, grams in enumerate(self._grams()):
-            theirs = is_reference[grams.sentence]
-            keys = row_of[grams.sentence] << 32 | grams.gram
-            in_rows = np.bincount(
-                np.unique(keys[theirs]) & 0xFFFFFFFF, minlength=grams.gram.max(initial=0) + 1
-            )
-            weight = grams.times * np.log(rows / np.maximum(in_rows, 1))[grams.gram]
-            norms = np.sqrt(np.bincount(grams.sentence, weight**2, len(lengths)))
-
-            # Each n-gram that a reference has in common with its row's answer, in both.
-            own = np.flatnonzero(~theirs)
-            there = np.flatnonzero(theirs & np.isin(keys, keys[own]))
-            here = own[np.searchsorted(keys[own], keys[there])]
-            products = np.minimum(weight[here], weight[there]) * weight[there]
-            common = np.bincount(grams.sentence[there], products, len(lengths))
-            similarity += common / np.maximum(norms * norms[answer_of[row_of]], 1e-30)
-
-            matched = np.zeros(len(keys))
-            np.maximum.at(matched, here, np.minimum(grams.times[here], grams.times[there]))
-            matches = bootstrap.sums(np.bincount(row_of[grams.sentence], matched, rows))
-            precision *= matches / bootstrap.sums((lengths[answer_of] - n).clip(0)).clip(1)
-
-        gaps = lengths - lengths[answer_of[row_of]]
-        similarity *= np.exp(-(gaps**2.0) / (2 * _LENGTH_SIGMA**2))
-        cider = 10 / _LONGEST * np.bincount(row_of, similarity) / (sizes - 1)
-
-        # BLEU's brevity penalty is against the nearest reference length, the shorter on a tie.
-        nearness = np.where(is_reference, np.abs(gaps).astype(np.int64) << 32 | lengths, 1 << 62)
-        nearest = np.minimum.reduceat(nearness, answer_of) & 0xFFFFFFFF
-        shortfall = bootstrap.sums(nearest) / bootstrap.sums(lengths[answer_of]).clip(1)
-        bleu = precision ** (1 / _LONGEST) * np.exp(np.minimum(1 - shortfall, 0))
+        chunks = [_Chunk(*map(np.asarray, each)) for each in self._chunks]
+        rows_with, rows = _rows_with(chunks), len(bootstrap.groups)
+        cider, lengths, nearest, *matches = np.hstack([_by_row(c, rows_with, rows) for c in chunks])
+        bleu = np.exp(np.minimum(1 - bootstrap.sums(nearest) / bootstrap.sums(lengths).clip(1), 0))
+        for n, matched in enumerate(matches):
+            precision = bootstrap.sums(matched) / bootstrap.sums((lengths - n).clip(0)).clip(1)
+            bleu *= precision ** (1 / _LONGEST)
         return {
             "cider_d": bootstrap.mean(cider),
             "bleu4": Estimate(float(bleu[0]), bleu[1:]),

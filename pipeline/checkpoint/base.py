@@ -3,12 +3,17 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from platformdirs import user_cache_path
 
 from mlx_batch.mlx_kernels.quantised import Format
 from mlx_batch.pipeline.checkpoint.tokenizer import Tokenizer
 from mlx_batch.pipeline.checkpoint.weights import Weights
+
+_QUICK_BYTES = 64 << 20
 
 
 class Checkpoint(ABC):
@@ -33,9 +38,10 @@ class Checkpoint(ABC):
     def weights(self) -> Weights:
         """This may download them. It reads their headers alone."""
 
+    @property
     @abstractmethod
     def fingerprint(self) -> str:
-        """Changes with the model, without reading its weights."""
+        """Changes with the model, and not with where it is kept."""
 
     def download(self) -> None:  # noqa: B027
         """Fetch whatever `weights` has left on the Hub."""
@@ -53,12 +59,26 @@ class Checkpoint(ABC):
         return None
 
 
-def file_stamps(paths: Iterable[Path], *texts: str | None) -> str:
-    digest = hashlib.sha256(repr(texts).encode())
-    for path in paths:
-        content = path.resolve()
-        if content.parent.name == "blobs":  # The Hub's cache names a file by its hash.
-            digest.update(content.name.encode())
-        else:  # A fine-tuned model has the sizes and headers of its base, so the time must count.
-            digest.update(f"{path.stat().st_size} {path.stat().st_mtime_ns} ".encode())
-    return digest.hexdigest()
+def content_hash(paths: Iterable[Path], *texts: str | None) -> str:
+    return hashlib.sha256(
+        repr((texts, [_file_hash(path.resolve()) for path in paths])).encode()
+    ).hexdigest()
+
+
+def _file_hash(path: Path) -> str:
+    """Of all of it, as a fine-tuned model has its base's size and header. It is worked out once."""
+    if path.parent.name == "blobs":  # The Hub's cache names a file by its hash.
+        return path.name
+    status = path.stat()
+    stamp = repr((str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode()
+    note = user_cache_path("mlx-batch") / "hashes" / hashlib.sha256(stamp).hexdigest()
+    with suppress(OSError):
+        if len(known := note.read_text()) == 64:
+            return known
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    if status.st_size > _QUICK_BYTES:
+        with suppress(OSError):
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.write_text(digest)
+    return digest

@@ -10,7 +10,7 @@ import tokenizers
 
 from mlx_batch.mlx_kernels.quantised import Format
 from mlx_batch.pipeline.checkpoint import safetensors
-from mlx_batch.pipeline.checkpoint.base import Checkpoint, file_stamps
+from mlx_batch.pipeline.checkpoint.base import Checkpoint, content_hash
 from mlx_batch.pipeline.checkpoint.hub import Snapshot
 from mlx_batch.pipeline.checkpoint.tokenizer import Tokenizer
 from mlx_batch.pipeline.checkpoint.weights import Weights
@@ -120,6 +120,7 @@ class FolderCheckpoint(Checkpoint):
         paths = self._snapshot.fetch(self._weight_names())
         return safetensors.open_weights(paths, self._quantization)
 
+    @cached_property
     def fingerprint(self) -> str:
         paths = [self._folder / name for name in self._weight_names()]
-        return self.revision or file_stamps(paths, *map(self._text, SETTINGS_FILES))
+        return self.revision or content_hash(paths, *map(self._text, SETTINGS_FILES))

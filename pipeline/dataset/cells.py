@@ -9,8 +9,10 @@ from typing import Any
 import pyarrow as pa
 
 from mlx_batch.pipeline.errors import RowError
+from mlx_batch.pipeline.storage import AnyPath, RemotePath
 
 MOST_IMAGE_BYTES = 256 << 20
+_TOO_LARGE = f"The image is larger than the limit of {MOST_IMAGE_BYTES >> 20} MiB."
 # The base64 of the first bytes of JPEG, PNG, GIF, WebP, BMP, TIFF and ISO media (AVIF) files.
 _BASE64_IMAGE = re.compile(r"(/9j/|iVBOR|R0lGO|UklGR|Qk|SUkq|TU0A|AAAA)[A-Za-z0-9+/_=\s-]{28,}")
 _LONG_BASE64 = re.compile(r"(?:(?<=;base64,)|(?<![\w+/])(?=/9j/|iVBOR|UklGR))[\w+/=-]{64,}")
@@ -38,7 +40,7 @@ def _item_type(kind: pa.DataType) -> tuple[pa.DataType, bool]:
 def holds_images(kind: pa.DataType) -> bool:
     item, _ = _item_type(kind)
     if pa.types.is_struct(item):
-        return any(field.name in ("bytes", "path") for field in item)
+        return any(field.name in ("bytes", "path") and holds_images(field.type) for field in item)
     return _is_text(item) or _is_bytes(item) or pa.types.is_null(item)
 
 
@@ -83,19 +85,33 @@ def _is_inline(text: str) -> bool:
     return text.startswith("data:") or _BASE64_IMAGE.fullmatch(text) is not None
 
 
-def read_image(item: Any, folder: Path) -> bytes:
-    """The bytes of one image of a cell. Paths are relative to `folder`."""
+def find_image(item: Any, folder: AnyPath, *, allow_urls: bool) -> bytes | str | RemotePath:
+    """The bytes of one image of a cell, or where to fetch them. Paths start from `folder`."""
     if isinstance(item, dict):
         item = item.get("bytes") or item.get("path")
     if not item:
         raise RowError("The image cell is empty.")
-    if isinstance(item, str):
-        item = _decode(item) if _is_inline(item) else _read_file(item, folder)
-    if not isinstance(item, bytes):
+    if isinstance(item, bytes):
+        return within_limit(item)
+    if not isinstance(item, str):
         raise RowError(f"The image cell holds a {type(item).__name__}, which is not an image.")
-    if len(item) > MOST_IMAGE_BYTES:
-        raise RowError(f"The image is larger than the limit of {MOST_IMAGE_BYTES >> 20} MiB.")
-    return item
+    if _is_inline(item):
+        return within_limit(_decode(item))
+    if re.match(r"\s*https?://", item, re.IGNORECASE):
+        if not allow_urls:
+            raise RowError("The image is a URL. To fetch such images, set input.allow_urls=true.")
+        return item.strip()
+    if isinstance(folder, RemotePath):
+        return folder / item.removeprefix(f"{folder.scheme}://{folder.key}/")
+    if re.match(r"\w+://", item):
+        raise RowError("The image is not local. Give its folder as input.image_folder.")
+    return within_limit(_read_file(item, folder))
+
+
+def within_limit(data: bytes) -> bytes:
+    if len(data) > MOST_IMAGE_BYTES:
+        raise RowError(_TOO_LARGE)
+    return data
 
 
 def _decode(text: str) -> bytes:
@@ -106,13 +122,13 @@ def _decode(text: str) -> bytes:
 
 
 def _read_file(name: str, folder: Path) -> bytes:
-    if re.match(r"\w+://", name):
-        raise RowError(f"The image is a URL ({name[:200]}), which is not fetched. Give a file.")
-    path = folder / name
     try:
+        if not (path := folder / name).is_file():
+            path = folder / name.replace("\\", "/")  # As it is written on Windows.
         if not path.is_file():
             raise RowError(f"There is no image file {str(path)[:500]}.")
-        with path.open("rb") as file:
-            return file.read(min(path.stat().st_size, MOST_IMAGE_BYTES + 1))
+        if path.stat().st_size > MOST_IMAGE_BYTES:
+            raise RowError(_TOO_LARGE)
+        return path.read_bytes()
     except OSError as error:
-        raise RowError(f"Cannot read the image file {str(path)[:500]}: {error.strerror}.") from None
+        raise RowError(f"Cannot read the image file {name[:500]}: {error.strerror}.") from None

@@ -2,13 +2,13 @@
 
 import hashlib
 import json
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from mlx_batch.pipeline.dataset.rows import Source, source_of
+from mlx_batch.pipeline.dataset.slices import Source, source_of
 from mlx_batch.pipeline.errors import UsageError
+from mlx_batch.pipeline.storage import AnyPath
 
 _OBJECT = pa.struct({"label": pa.string(), "bbox": pa.list_(pa.float64()), "iscrowd": pa.bool_()})
 _SCHEMA = pa.schema(
@@ -29,7 +29,7 @@ _KEPT = {
 }
 
 
-def open_coco(paths: list[Path], images: Path | None) -> Source:
+def open_coco(paths: list[AnyPath], images: AnyPath | None) -> Source:
     """Several files may describe the same images, as COCO's own for boxes and captions do."""
     rows: dict[Any, dict[str, Any]] = {}
     names: dict[int, str] = {}

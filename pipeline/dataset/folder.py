@@ -1,13 +1,16 @@
-"""Image files, presented as a table of `id` (the relative path) and `image` (the whole path)."""
+"""Image files, presented as a table of `id` and `image`, which are both the relative path."""
 
 import hashlib
 import os
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
 
 import pyarrow as pa
 
-from mlx_batch.pipeline.dataset.rows import Source, source_of
+from mlx_batch.pipeline.dataset.slices import Source, source_of
 from mlx_batch.pipeline.errors import UsageError
+from mlx_batch.pipeline.storage import AnyPath, RemotePath
 
 # Formats that Pillow may not read are listed too, so that they get an error row, not silence.
 IMAGE_SUFFIXES = {
@@ -17,14 +20,28 @@ IMAGE_SUFFIXES = {
 _SCHEMA = pa.schema({"id": pa.string(), "image": pa.string()})
 
 
-def open_images(paths: list[Path], root: Path) -> Source:
-    ids = [path.relative_to(root).as_posix() for path in paths]
-    digest = hashlib.sha256()
-    for name, path in zip(ids, paths, strict=True):
-        try:
-            digest.update(f"{name}\0{path.stat().st_size if path.exists() else -1}\0".encode())
-        except UnicodeEncodeError:
-            raise UsageError(f"The name {os.fsencode(path)!r} is not UTF-8. Rename it.") from None
+def open_images(sizes: Mapping[AnyPath, int | None], roots: Sequence[AnyPath]) -> Source:
+    def place(path: AnyPath) -> str:
+        return f"{path.scheme}/{path.key}" if isinstance(path, RemotePath) else str(path)
 
-    table = pa.table([ids, list(map(str, paths))], schema=_SCHEMA)
-    return source_of(table, str(root), digest.hexdigest(), root)
+    if (
+        len({place(root).split("/")[0] if isinstance(root, RemotePath) else "" for root in roots})
+        > 1
+    ):
+        raise UsageError("input.path names images in more than one kind of storage. Give one.")
+    common, root = os.path.commonpath(list(map(place, roots))), roots[0]
+    root = (
+        replace(root, key=PurePosixPath(common.partition("/")[2]))
+        if isinstance(root, RemotePath)
+        else Path(common)
+    )
+    ids = [place(path)[len(common) :].lstrip("/") for path in sizes]
+    digest = hashlib.sha256()
+    for name, (path, size) in zip(ids, sizes.items(), strict=True):
+        if isinstance(path, Path):
+            size = path.stat().st_size if path.exists() else -1
+        try:
+            digest.update(f"{name}\0{size}\0".encode())
+        except UnicodeEncodeError:
+            raise UsageError(f"The name {os.fsencode(name)!r} is not UTF-8. Rename it.") from None
+    return source_of(pa.table([ids, ids], schema=_SCHEMA), str(root), digest.hexdigest(), root)

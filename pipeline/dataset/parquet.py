@@ -2,75 +2,70 @@
 
 import hashlib
 import os
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mlx_batch.pipeline.dataset.rows import MOST_SLICE_ROWS, Slice, Source
+from mlx_batch.pipeline.dataset.slices import MOST_SLICE_ROWS, Slice, Source, Wanted
 from mlx_batch.pipeline.errors import UsageError
+from mlx_batch.pipeline.storage import AnyPath, RemotePath
 
 PARQUET_SUFFIXES = {".parquet", ".pq"}
 _SLICE_BYTES = 8 << 20
+_MOST_BINARY_ROWS = 32  # A repeated image is stored once, so the file's size can mislead.
 
 
-def open_parquet(paths: list[Path], images: Path | None) -> Source:
+@contextmanager
+def opened(path: AnyPath) -> Iterator[pq.ParquetFile]:
+    with path.open() if isinstance(path, RemotePath) else pa.OSFile(str(path)) as raw:
+        # Without these two settings, Arrow reads a column of a whole row group at once.
+        yield pq.ParquetFile(raw, buffer_size=4 << 20, pre_buffer=False)
+
+
+def read_table(path: AnyPath, columns: list[str] | None = None) -> pa.Table:
+    with opened(path) as file:
+        return file.read(columns, use_threads=False)
+
+
+def open_parquet(paths: list[AnyPath], images: AnyPath | None) -> Source:
     """Read the footers alone. images: where relative paths start, if not beside each file."""
-    schemas, rows, digest = {}, 0, hashlib.sha256()
+    schemas, counts, digest = {}, {}, hashlib.sha256()
     for path in paths:
         try:
-            with pq.ParquetFile(path) as file:
-                schemas[str(path)] = file.schema_arrow
-                rows += file.metadata.num_rows
-                footer_bytes = file.metadata.serialized_size + 8
-            with path.open("rb") as raw:
-                raw.seek(-footer_bytes, os.SEEK_END)
+            with opened(path) as file, path.open("rb") as raw:
+                schemas[str(path)], counts[path] = file.schema_arrow, file.metadata.num_rows
+                raw.seek(-file.metadata.serialized_size - 8, os.SEEK_END)
                 digest.update(raw.read())
         except (OSError, pa.ArrowException) as error:
             raise UsageError(f"input.path: cannot read {path} as Parquet: {error}") from None
-    slices = partial(_slices, paths, images)
-    return Source(schemas, rows, digest.hexdigest(), slices, partial(_pick, paths, images))
+    return Source(schemas, sum(counts.values()), digest.hexdigest(), partial(_read, counts, images))
 
 
-def _opened(path: Path) -> pq.ParquetFile:
-    # Without these two settings, Arrow reads a column of a whole row group at once.
-    return pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
-
-
-def _slices(paths: list[Path], images: Path | None) -> Iterator[Slice]:
-    start = 0
-    for path in paths:
+def _read(counts: dict[AnyPath, int], images: AnyPath | None, wanted: Wanted) -> Iterator[Slice]:
+    """It opens only the files and row groups that hold wanted rows."""
+    end = 0
+    for path, count in counts.items():
+        start, end = end, end + count
+        if not wanted.any_before(end):
+            continue
         try:
-            with _opened(path) as file:
-                for batch in file.iter_batches(_slice_rows(file.metadata), use_threads=False):
-                    yield Slice(batch, images or path.parent, start)
-                    start += len(batch)
+            with opened(path) as file:
+                yield from _read_file(file, start, images or path.parent, wanted)
         except (OSError, pa.ArrowException) as error:
             raise OSError(f"Cannot read {path} to its end: {error}") from None
 
 
-def _pick(paths: list[Path], images: Path | None, rows: Sequence[int]) -> Iterator[Slice]:
-    """It reads each row group only as far as the last row that is wanted from it."""
-    wanted, end = deque(rows), 0
-    for path in paths:
-        with _opened(path) as file:
-            size = _slice_rows(file.metadata)
-            for group in range(file.num_row_groups):
-                start, end = end, end + file.metadata.row_group(group).num_rows
-                if not wanted or wanted[0] >= end:
-                    continue
-                for batch in file.iter_batches(size, [group], use_threads=False):
-                    while wanted and wanted[0] < start + len(batch):
-                        row = wanted.popleft()
-                        yield Slice(batch.slice(row - start, 1), images or path.parent, row)
-                    start += len(batch)
-                    if not wanted or wanted[0] >= end:
-                        break
-
-
-def _slice_rows(metadata: pq.FileMetaData) -> int:
-    size = sum(metadata.row_group(i).total_byte_size for i in range(metadata.num_row_groups))
-    return int(min(max(1, _SLICE_BYTES * metadata.num_rows // max(size, 1)), MOST_SLICE_ROWS))
+def _read_file(file: pq.ParquetFile, end: int, folder: AnyPath, wanted: Wanted) -> Iterator[Slice]:
+    most = _MOST_BINARY_ROWS if "binary" in str(file.schema_arrow) else MOST_SLICE_ROWS
+    for index in range(file.num_row_groups):
+        group = file.metadata.row_group(index)
+        start, end = end, end + group.num_rows
+        size = min(max(1, _SLICE_BYTES * group.num_rows // max(group.total_byte_size, 1)), most)
+        batches = file.iter_batches(size, [index], use_threads=False)
+        while start < end and wanted.any_before(end):
+            batch = next(batches)
+            yield from wanted.take(Slice(batch, folder, start))
+            start += len(batch)

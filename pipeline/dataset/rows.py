@@ -1,50 +1,19 @@
 """Splits slices of a table into rows, by the roles that the config gives its columns."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from mlx_batch.pipeline.config import InputConfig
 from mlx_batch.pipeline.dataset import cells
+from mlx_batch.pipeline.dataset.slices import Slice
 from mlx_batch.pipeline.errors import UsageError, suggestion
+from mlx_batch.pipeline.storage import AnyPath
 
 NO_COLUMN = "none"
-MOST_SLICE_ROWS = 256
-
-
-@dataclass(frozen=True, slots=True)
-class Slice:
-    batch: pa.RecordBatch
-    folder: Path  # Image paths in the batch are relative to this.
-    start: int = 0  # The position of its first row in the whole input.
-
-
-@dataclass(frozen=True, slots=True)
-class Source:
-    schemas: Mapping[str, pa.Schema]  # By file name.
-    rows: int
-    fingerprint: str
-    slices: Callable[[], Iterator[Slice]]
-    pick: Callable[[Sequence[int]], Iterator[Slice]]  # A slice for each of some ascending rows.
-
-
-def source_of(table: pa.Table, name: str, fingerprint: str, folder: Path) -> Source:
-    """For a table that is small enough to hold."""
-
-    def slices() -> Iterator[Slice]:
-        start = 0
-        for batch in table.to_batches(MOST_SLICE_ROWS):
-            yield Slice(batch, folder, start)
-            start += len(batch)
-
-    def pick(rows: Sequence[int]) -> Iterator[Slice]:
-        return (Slice(table.slice(row, 1).to_batches()[0], folder, row) for row in rows)
-
-    return Source({name: table.schema}, len(table), fingerprint, slices, pick)
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +32,7 @@ class Row:
     values: dict[str, Any]  # The columns that the prompt and the task use.
     image_cell: Any
     messages_cell: Any
-    folder: Path
+    folder: AnyPath
     fault: str | None  # Why a cell could not be read, if one could not.
 
 

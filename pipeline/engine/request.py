@@ -47,7 +47,7 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Answer:
-    finish_reason: Literal["stop", "length", "error"]
+    finish_reason: Literal["stop", "length", "loop", "error"]
     text: str | None = None
     error: str | None = None
     prompt_tokens: int = 0

@@ -9,6 +9,20 @@ from mlx_batch.pipeline.checkpoint.tokenizer import Tokenizer
 from mlx_batch.pipeline.engine.request import Answer
 from mlx_batch.pipeline.engine.scheduler import Running
 
+_LOOP_TOKENS, _LOOP_REPEATS, _LONGEST_LOOP, _LOOP_CHECK = 192, 5, 512, 16
+
+
+def is_looping(ids: list[int]) -> bool:
+    """Whether it ends with the same tokens over and over. A list of boxes has other numbers."""
+    if len(ids) < _LOOP_TOKENS or len(ids) % _LOOP_CHECK:
+        return False
+    for period in range(1, min(len(ids) // _LOOP_REPEATS, _LONGEST_LOOP) + 1):
+        if ids[-1] == ids[-1 - period] and ids[-2] == ids[-2 - period]:
+            span = max(_LOOP_TOKENS, _LOOP_REPEATS * period)
+            if ids[-span:-period] == ids[period - span :]:
+                return True
+    return False
+
 
 @dataclass(frozen=True, slots=True)
 class Stopper:
@@ -32,6 +46,8 @@ class Stopper:
             return _answer(row, "stop", text)
         if len(ids) == generation.max_tokens:
             return _answer(row, "length", self.tokenizer.decode_whole(ids))
+        if not generation.ignore_eos and not row.cursor and is_looping(ids):
+            return _answer(row, "loop", self.tokenizer.decode_whole(ids))
         return None
 
     def _before_stop(self, ids: list[int], stops: Sequence[str]) -> str | None:
@@ -45,5 +61,5 @@ class Stopper:
         return text[: min(starts)] if starts else None
 
 
-def _answer(row: Running, reason: Literal["stop", "length"], text: str) -> Answer:
+def _answer(row: Running, reason: Literal["stop", "length", "loop"], text: str) -> Answer:
     return Answer(reason, text, None, row.prompt_tokens, tuple(row.token_ids), tuple(row.logprobs))

@@ -5,14 +5,18 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from mlx_batch.pipeline.errors import RowError
 
 # Pillow's other readers are little used, and one of them (EPS) starts Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+MOST_PIXELS = 250_000_000  # Phones take 200 million.
+# Pillow warns at its limit, and refuses at twice that. Ours is checked before any pixel is read.
+Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MOST_PIXELS)
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -30,15 +34,19 @@ class Picture:
 
     key: bytes
     data: bytes = field(compare=False, repr=False)
+    place: Any = field(default=None, compare=False)  # Of one that has yet to be fetched.
 
     @classmethod
-    def of(cls, data: bytes) -> "Picture":
-        return cls(hashlib.sha256(data).digest(), data)
+    def of(cls, found: object) -> "Picture":
+        """From bytes, or from a place. Until it is fetched, that stands for them."""
+        if isinstance(found, bytes):
+            return cls(hashlib.sha256(found).digest(), found)
+        return cls(hashlib.sha256(str(found).encode()).digest(), b"", found)
 
     def size(self) -> tuple[int, int]:
         """The upright width and height, from the header where the format allows."""
         with _opened(self.data) as image:
-            sideways = _orientation(image) in (5, 6, 7, 8)
+            sideways = _orientation(image, self.data) in (5, 6, 7, 8)
             return (image.height, image.width) if sideways else image.size
 
     def decode(self, draft_edge: int | None = None) -> Image.Image:
@@ -46,16 +54,26 @@ class Picture:
         with _opened(self.data) as image:
             if draft_edge:
                 image.draft(None, (draft_edge, draft_edge))
-            turn = _TO_UPRIGHT.get(_orientation(image))
+            turn = _TO_UPRIGHT.get(_orientation(image, self.data))
             picture = _in_rgb(image)
         return picture if turn is None else picture.transpose(turn)
 
 
 @contextmanager
 def _opened(data: bytes) -> Iterator[Image.Image]:
+    formats: tuple[str, ...] = _FORMATS
+    if data[4:8] == b"ftyp":
+        import pi_heif  # Slow to import.
+
+        pi_heif.register_heif_opener()
+        formats += ("HEIF",)
     try:
-        with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
+        with Image.open(io.BytesIO(data), formats=formats) as image:
+            if image.width * image.height > MOST_PIXELS:
+                raise Image.DecompressionBombError
             yield image
+    except Image.DecompressionBombError:
+        raise RowError(f"The image has more pixels than the limit of {MOST_PIXELS:,}.") from None
     except UnidentifiedImageError:
         raise RowError(
             f"The image is not in a known format: its {len(data)} bytes begin {data[:16]!r}."
@@ -64,7 +82,9 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
         raise RowError(f"Cannot decode the image: {error}") from None
 
 
-def _orientation(image: Image.Image) -> int:
+def _orientation(image: Image.Image, data: bytes) -> int:
+    if image.format == "PNG" and not any(m in data for m in (b"eXIf", b"type exif", b"adobe.xmp")):
+        return 1  # Pillow would decode the whole picture, to look past its end.
     if image.format != "TIFF":  # That reader turns the picture upright by itself.
         with suppress(Exception):  # Viewers show a picture with damaged EXIF data as stored.
             return int(image.getexif().get(ExifTags.Base.Orientation, 1))
@@ -78,6 +98,15 @@ def _in_rgb(image: Image.Image) -> Image.Image:
         if "transparency" in image.info:
             grey[levels == image.info["transparency"]] = 255
         return Image.fromarray(grey).convert("RGB")
+    if image.mode == "F":  # Grey from 0 to 1.
+        image = image.point(lambda level: level * 255)
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        with suppress(ImageCms.PyCMSError):  # Inks look quite different without their profile.
+            screen = ImageCms.createProfile("sRGB")
+            image = (
+                ImageCms.profileToProfile(image, io.BytesIO(profile), screen, outputMode="RGB")
+                or image
+            )
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")

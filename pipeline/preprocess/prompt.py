@@ -10,7 +10,8 @@ from mlx_batch.pipeline.checkpoint.chat import Message
 from mlx_batch.pipeline.config import PromptConfig
 from mlx_batch.pipeline.errors import RowError
 from mlx_batch.pipeline.preprocess.conversation import place_images
-from mlx_batch.pipeline.templates import compile_template, read_text
+from mlx_batch.pipeline.templates import compile_template
+from mlx_batch.pipeline.text import read_text
 
 MOST_CHARACTERS = 4_000_000  # Past the longest context of any model; tokenising more is slow.
 

@@ -9,6 +9,8 @@ from functools import lru_cache
 from typing import Any
 
 from mlx_batch.mlx_kernels.ops import HostArray
+from mlx_batch.pipeline.dataset.cells import MOST_IMAGE_BYTES, within_limit
+from mlx_batch.pipeline.dataset.remote import fetch
 from mlx_batch.pipeline.engine.request import Answer, ImageInput, Request
 from mlx_batch.pipeline.errors import RowError
 from mlx_batch.pipeline.preprocess.images import Picture
@@ -45,7 +47,44 @@ def misfit(setup: Setup, prompt_tokens: int) -> str | None:
     )
 
 
-def grouped(setups: Sequence[Setup], questions: Iterable[Question]) -> Iterator[Question]:
+def readied(setups: Sequence[Setup], questions: Iterable[Question]) -> Iterator[Question]:
+    """With their pictures at hand, in the order that shares the most."""
+    return _grouped(setups, fetched(questions)) if setups[0].limits.share else fetched(questions)
+
+
+def fetched(questions: Iterable[Question]) -> Iterator[Question]:
+    """With the bytes of pictures that are elsewhere, which are fetched several at a time."""
+    pool = ThreadPoolExecutor(_AHEAD_IMAGES, "fetch")
+    ahead: deque[tuple[Question, list[Future[Picture] | Picture]]] = deque()
+
+    @lru_cache(_AHEAD_IMAGES)
+    def begin(picture: Picture) -> Future[Picture]:
+        return pool.submit(lambda: Picture.of(within_limit(fetch(picture.place, MOST_IMAGE_BYTES))))
+
+    def finish() -> Question:
+        question, begun = ahead.popleft()
+        try:
+            return replace(
+                question, pictures=tuple(p if isinstance(p, Picture) else p.result() for p in begun)
+            )
+        except RowError as error:
+            return replace(question, pictures=(), error=str(error))
+
+    try:
+        for question in questions:
+            if not ahead and not any(picture.place for picture in question.pictures):
+                yield question
+                continue
+            ahead.append((question, [begin(p) if p.place else p for p in question.pictures]))
+            if len(ahead) > 2 * _AHEAD_IMAGES:
+                yield finish()
+        while ahead:
+            yield finish()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _grouped(setups: Sequence[Setup], questions: Iterable[Question]) -> Iterator[Question]:
     """Within a window, bring together the same images, then resolutions, then texts."""
     resolutions = [repr(setup.tokeniser.processor) for setup in setups]
     window: list[Question] = []

@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import pyarrow as pa
@@ -11,7 +10,8 @@ import pyarrow as pa
 from mlx_batch.pipeline.checkpoint.chat import Message
 from mlx_batch.pipeline.config import Config
 from mlx_batch.pipeline.dataset import cells
-from mlx_batch.pipeline.dataset.rows import NO_COLUMN, Columns, Origin, Row, Slice, column_names
+from mlx_batch.pipeline.dataset.rows import NO_COLUMN, Columns, Origin, Row, column_names
+from mlx_batch.pipeline.dataset.slices import Slice
 from mlx_batch.pipeline.engine.request import RowKey
 from mlx_batch.pipeline.errors import RowError, UsageError
 from mlx_batch.pipeline.preprocess.conversation import read_conversation
@@ -63,7 +63,7 @@ class Reader:
             )
 
     def questions(self, slices: Iterable[Slice], job: int = 0) -> Iterator[Question]:
-        for row in islice(self.columns.rows(slices), self._config.input.limit):
+        for row in self.columns.rows(slices):
             yield from self._of_row(row, job)
 
     def _of_row(self, row: Row, job: int) -> Iterator[Question]:
@@ -82,12 +82,14 @@ class Reader:
         except RowError as error:
             yield question(0, str(error), error=str(error))
             return
+        allow_urls = self._config.input.allow_urls
         pictures: tuple[Picture, ...] = ()  # Every item of a row has the same.
         for item, values in enumerate(items):
             try:
                 messages, images = self._conversation(row, row.values | values)
                 pictures = pictures or tuple(
-                    Picture.of(cells.read_image(i, row.folder)) for i in images
+                    Picture.of(cells.find_image(i, row.folder, allow_urls=allow_urls))
+                    for i in images
                 )
             except RowError as error:
                 yield question(item, str(error), error=str(error))

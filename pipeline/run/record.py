@@ -9,22 +9,47 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from mlx_batch.pipeline.dataset.rows import Source
+from mlx_batch.pipeline.dataset.slices import Source
+from mlx_batch.pipeline.errors import without_secrets
+from mlx_batch.pipeline.run.folder import FORMAT_VERSION
 from mlx_batch.pipeline.run.setup import Setup
 
-FORMAT_VERSION = 1
+_NUMERICS = 1  # Raise it with any change to the code that alters an answer's bits.
 _PACKAGES = ("mlx-batch", "mlx", "numba", "numpy", "pillow", "pyarrow", "tokenizers")
+
+
+def engine_identity(setup: Setup) -> dict[str, Any]:
+    """The part of a run's identity that depends on the machine."""
+    checkpoint, device = setup.checkpoint, setup.device
+    return {
+        "model": {
+            "hash": checkpoint.fingerprint,
+            "revision": checkpoint.revision,
+            "chat_template": _hash(setup.tokeniser.chat.source),
+        },
+        "engine": {
+            "device": device.name if device.kind == "gpu" else "cpu",
+            "kernels": device.kernels,
+            "arithmetic": device.arithmetic,
+            "exact_weights": device.exact,
+            "numerics": _NUMERICS,
+        },
+    }
 
 
 def make_record(setup: Setup, source: Source, warnings: Sequence[str]) -> dict[str, Any]:
     config, device = setup.config.model_dump(mode="json"), setup.device
     config["job"] = setup.task.job.model_dump(mode="json")
-    model_hash, columns = setup.checkpoint.fingerprint(), setup.reader.columns
+    config["input"]["path"] = list(map(without_secrets, config["input"]["path"]))
+    for section, key in ("input", "image_folder"), ("output", "path"), ("executor", "address"):
+        config[section][key] = config[section][key] and without_secrets(config[section][key])
+    model_hash, columns = setup.checkpoint.fingerprint, setup.reader.columns
     schema = setup.grammar and json.dumps(setup.grammar.schema)  # Its keys' order matters.
-    # All that can change a stored row. Batch settings and input.limit cannot.
+    # All that can change a stored row.
+    # Batch settings, n_ctx and input.limit cannot change an answer.
     identity = {
         "job": setup.task.identity,
-        "model": {"hash": model_hash, "chat_template": _hash(setup.tokeniser.chat.source)},
+        **engine_identity(setup),
         "input": {
             "hash": source.fingerprint,
             "image": columns.image,
@@ -39,13 +64,6 @@ def make_record(setup: Setup, source: Source, warnings: Sequence[str]) -> dict[s
         "image": setup.image.model_dump(),
         "sampler": config["sampler"],
         "generation": config["generation"] | {"json_schema": schema},
-        "engine": {
-            "n_ctx": setup.n_ctx,
-            "device": device.name if device.kind == "gpu" else "cpu",
-            "kernels": device.kernels,
-            "arithmetic": device.arithmetic,
-            "exact_weights": device.exact,
-        },
     }
     return {
         "format_version": FORMAT_VERSION,
@@ -56,6 +74,9 @@ def make_record(setup: Setup, source: Source, warnings: Sequence[str]) -> dict[s
             "path": setup.checkpoint.name,
             "revision": setup.checkpoint.revision,
             "hash": model_hash,
+            "chat_template": setup.tokeniser.chat.source
+            if config["model"]["chat_template"]
+            else None,
         },
         "input": {"rows": source.rows, "hash": source.fingerprint},
         "working_folder": str(Path.cwd()),  # The config's relative paths start here.

@@ -39,11 +39,11 @@ class ResultsFormat:
     def __init__(
         self, carried: pa.Schema, added: Mapping[str, pa.DataType], *, logprobs: bool
     ) -> None:
-        self._own = pa.schema({**_OWN, **(_PER_TOKEN if logprobs else {}), **added})
-        fields = list(self._own)
+        self.own = pa.schema({**_OWN, **(_PER_TOKEN if logprobs else {}), **added})
+        fields = list(self.own)
         for field in carried:
             name = field.name
-            if name in self._own.names:
+            if name in self.own.names:
                 while name in carried.names or name in (each.name for each in fields):
                     name = f"input_{name}"
             fields.append(field.with_name(name))
@@ -52,7 +52,7 @@ class ResultsFormat:
     def table(self, results: Sequence[Result]) -> pa.Table:
         """The results, in input order."""
         results = sorted(results, key=lambda result: result.key)
-        own = pa.Table.from_pylist([_own_values(result) for result in results], self._own)
+        own = pa.Table.from_pylist([_own_values(result) for result in results], self.own)
         if not results:
             return self.schema.empty_table()
         carried = take_rows([(each.origin.carried, each.origin.offset) for each in results])

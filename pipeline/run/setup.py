@@ -1,6 +1,7 @@
 """Everything that can be checked and worked out before the weights load."""
 
 import logging
+import time
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -19,14 +20,14 @@ from mlx_batch.pipeline.models.architecture import Encoder
 from mlx_batch.pipeline.models.decoder import Decoder
 from mlx_batch.pipeline.models.families import describe
 from mlx_batch.pipeline.preprocess.tokenise import PromptTokeniser
-from mlx_batch.pipeline.run.device import choose_device
+from mlx_batch.pipeline.run.device import Device, choose_device
 from mlx_batch.pipeline.run.memory import plan_memory
 from mlx_batch.pipeline.run.questions import Reader
 from mlx_batch.pipeline.run.results import ResultsFormat
 from mlx_batch.pipeline.run.task import Task
 from mlx_batch.pipeline.sampler.chain import token_biases
 from mlx_batch.pipeline.sampler.grammar import Grammar, read_schema
-from mlx_batch.pipeline.templates import read_text
+from mlx_batch.pipeline.text import read_text
 
 log = logging.getLogger(__name__)
 Model = tuple[Decoder, Encoder | None]
@@ -39,14 +40,16 @@ class Setup:
         task: Task,
         schemas: Mapping[str, pa.Schema],
         opened: dict[Hashable, Checkpoint] | None = None,
+        device: Device | None = None,
     ) -> None:
         """opened: the checkpoints of other configs, to use again and to add to."""
-        self.config, self.task = config, task
+        self.config, self.task, self.schemas = config, task, schemas
         self.warnings: list[str] = []
+        began = time.perf_counter()
         self.reader = Reader(config, task, schemas)
         given = config.generation.json_schema
         schema = None if given is None else read_schema(given)
-        self.device = choose_device(config)
+        self.device = device or choose_device(config)
         self._read_model({} if opened is None else opened)
         self.task = task.for_family(self.checkpoint.config["model_type"])
         self.reader = Reader(config, self.task, schemas)  # The model may have changed the prompt.
@@ -59,6 +62,7 @@ class Setup:
         )
         token_biases(config.sampler, self.checkpoint.tokenizer)  # Refuses an unknown token.
         self._size_engine()
+        self.seconds = time.perf_counter() - began
 
     def _warn(self, message: str) -> None:
         self.warnings.append(message)
@@ -158,6 +162,18 @@ class Setup:
     def model_key(self) -> Hashable:
         """The same for configs that can use one loaded model."""
         return self.checkpoint, replace(self.device, free_bytes=0)
+
+    def pinned_config(self) -> Config:
+        """For another process, which may have neither our files nor our view of the Hub."""
+        config = self.config
+        changes: dict[str, dict[str, Any]] = {"model": {"revision": self.checkpoint.revision}}
+        if config.prompt.file:
+            changes["prompt"] = {"file": None, "text": self.reader.prompt.text}
+        if self.grammar:
+            changes["generation"] = {"json_schema": self.grammar.schema}
+        return config.model_copy(
+            update={n: getattr(config, n).model_copy(update=c) for n, c in changes.items()}
+        )
 
     def load_model(self) -> Model:
         self.checkpoint.download()

@@ -8,24 +8,32 @@ from pathlib import Path
 import pyarrow as pa
 
 from mlx_batch.pipeline.config import Config
-from mlx_batch.pipeline.dataset.rows import Slice
-from mlx_batch.pipeline.run.answer import answer
-from mlx_batch.pipeline.run.meter import Meter
+from mlx_batch.pipeline.dataset.slices import Slice
+from mlx_batch.pipeline.errors import UsageError
+from mlx_batch.pipeline.run.prepare import readied
 from mlx_batch.pipeline.run.questions import Question
 from mlx_batch.pipeline.run.results import Result
 from mlx_batch.pipeline.run.setup import Setup
 from mlx_batch.pipeline.run.task import Task
+from mlx_batch.pipeline.run.worker import Worker
+from mlx_batch.pipeline.storage import locate
 
 
 def run_on_batches(
     config: Config, task: Task, batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
     """One batch of results for each batch of input. The engine runs on across their edges."""
+    if config.input.shards > 1 or config.executor.name != "local":
+        raise UsageError(
+            "stream runs all its rows in this process: it takes no shards or executor."
+        )
     batches = iter(batches)
     if (first := next(batches, None)) is None:
         return
     setup = Setup(config, task, {"the input": first.schema})
-    form, engine = setup.results_format, setup.new_engine(setup.load_model())
+    form, worker = setup.results_format, Worker()
+    folder = locate(config.input.image_folder or Path.cwd())
+    worker.start([setup])
     spans: deque[range] = deque()  # The rows of each batch that has yet to be answered.
     done: defaultdict[int, list[Result]] = defaultdict(list)
     open_items: dict[int, int] = {}  # By row. One that has yet to be read is not here.
@@ -36,15 +44,16 @@ def run_on_batches(
             setup.reader.columns.check("a later batch", batch.schema)
             taken = batch if limit is None else batch.slice(0, limit - start)
             spans.append(range(start, start + len(taken)))
-            yield Slice(taken, Path.cwd(), start)
-            start += len(taken)
+            yield Slice(taken, folder, start)
+            if (start := start + len(taken)) == limit:
+                return
 
     def counted() -> Iterator[Question]:
         for question in setup.reader.questions(slices()):
             open_items.setdefault(question.key.row, question.items)
             yield question
 
-    for results in chain(answer([setup], engine, counted(), Meter(engine)), [[]]):
+    for results in chain(worker.answer(readied([setup], counted())), [[]]):
         for result in results:
             done[result.key.row].append(result)
             open_items[result.key.row] -= 1

@@ -9,7 +9,7 @@ import numpy as np
 from mlx_batch.mlx_kernels.ops import HostArray
 from mlx_batch.pipeline.checkpoint.tokenizer import Tokenizer
 from mlx_batch.pipeline.errors import UsageError
-from mlx_batch.pipeline.templates import read_text
+from mlx_batch.pipeline.text import read_text
 
 # Between two tokens of JSON: a space, or one line's break and its indent. So none can stall there.
 _WHITE_SPACE = r"\x20|\x0A[\x20\x09]{0,16}"

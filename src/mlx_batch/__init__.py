@@ -19,10 +19,12 @@ if TYPE_CHECKING:  # The command's --help must not wait for these.
 
     from mlx_batch.jobs.export import Exported
     from mlx_batch.jobs.overrides import Overrides
+    from mlx_batch.jobs.replay import Replayed
     from mlx_batch.jobs.stored import Sweep
     from mlx_batch.pipeline.run.folder import Run
+    from mlx_batch.pipeline.storage import AnyPath
 
-__all__ = ["UsageError", "export", "report", "run", "score", "stream", "sweep"]
+__all__ = ["UsageError", "export", "replay", "report", "run", "score", "stream", "sweep"]
 
 
 def run(
@@ -72,11 +74,18 @@ def score(
     return score_path(path, overrides, config_dir, config_name)
 
 
-def report(path: str | Path) -> Path:
+def report(path: str | Path) -> AnyPath:
     """Write `report.html` again for a run or a sweep."""
     from mlx_batch.jobs.execute import report_path
 
     return report_path(path)
+
+
+def replay(path: str | Path, *overrides: Overrides) -> Replayed:
+    """Run a stored run's rows again. The result has `matches` and `first_difference`."""
+    from mlx_batch.jobs import replay
+
+    return replay.replay(path, overrides)
 
 
 def export(path: str | Path, *, format: str = "jsonl", to: str | Path | None = None) -> Exported:

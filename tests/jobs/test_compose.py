@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from mlx_batch.jobs.compose import compose
+from mlx_batch.jobs.overrides import sweep_over
 from mlx_batch.pipeline.errors import UsageError
 
 OPTIONS = [f"{p.parent.name}={p.stem}" for p in Path(files("mlx_batch.conf")).glob("*/*.yaml")]
@@ -42,6 +43,28 @@ def test_random_prompt_text_is_taken_as_typed():
         assert compose(f"prompt.text={text}").config.prompt.text == text
 
 
+def test_random_overrides_give_a_config_or_our_own_error():
+    rng, outcomes = random.Random(0), set()
+    keys = (
+        "prompt.text",
+        "input.path",
+        "sampler.chain",
+        "generation.stop",
+        "job.labels",
+        "sampler.top_k",
+    )
+    for _ in range(150):
+        text = "".join(
+            rng.choices([*"a1'\"\\${}[](),=:; ?*\n这", "range(", "${"], k=rng.randrange(6))
+        )
+        try:
+            fixed, choices = sweep_over([f"{rng.choice(keys)}={text}"], {})
+            outcomes.add(type(compose(*fixed, *choices[0].overrides)))
+        except UsageError:
+            outcomes.add(UsageError)
+    assert len(outcomes) == 2
+
+
 def test_hydras_quotes_and_lists_still_work():
     config = compose("prompt.text='a, b'", "input.path=[a,b]", "sampler.chain=[top_k,temp]").config
     assert (config.prompt.text, config.input.path) == ("a, b", ("a", "b"))
@@ -63,9 +86,12 @@ def test_a_users_file_goes_over_the_defaults(start, newline, encoding):
     assert config.model == compose().config.model
 
 
-def test_a_users_own_experiment():
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_users_own_experiment(encoding):
     Path("experiment").mkdir()
-    Path("experiment/mine.yaml").write_text("# @package _global_\nengine: {n_ctx: 77}\n")
+    Path("experiment/mine.yaml").write_text(
+        "# @package _global_\nengine: {n_ctx: 77}\n", encoding, newline="\r\n"
+    )
     assert compose("+experiment=mine", config_dir=".").config.engine.n_ctx == 77
 
 

@@ -9,7 +9,7 @@ from PIL import ExifTags, Image
 
 import mlx_batch
 from mlx_batch.jobs.compose import compose
-from tests.conftest import results, write_parquet
+from tests.conftest import metrics, results, write_parquet
 from tests.pictures import encoded, png
 from tests.trained import COLOURS, scenes
 
@@ -29,10 +29,6 @@ def as_stored(index, image):
 
 def xywh(box):
     return [*box[:2], box[2] - box[0], box[3] - box[1]]
-
-
-def metrics(folder="out"):
-    return json.loads(Path(folder, "metrics.json").read_text())
 
 
 @pytest.fixture

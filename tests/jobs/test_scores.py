@@ -130,7 +130,9 @@ def test_a_resampled_ap_is_the_librarys_on_the_repeated_images():
         assert resampled[index] == pytest.approx(estimate(repeated).value, abs=1e-9)
 
 
-def test_cocos_published_captions(shared):
+@pytest.mark.parametrize("chunk", [50, 8192])
+def test_cocos_published_captions(shared, monkeypatch, chunk):
+    monkeypatch.setattr("mlx_batch.jobs.scores.captions._CHUNK_SENTENCES", chunk)
     references = defaultdict(list)
     for each in json.loads((shared / "cocoeval/captions_references.json").read_text())[
         "annotations"

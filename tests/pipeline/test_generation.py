@@ -5,6 +5,7 @@ import math
 
 import pytest
 
+from mlx_batch.pipeline.engine.stopping import is_looping
 from mlx_batch.pipeline.errors import UsageError
 from tests.tiny.families import FAMILIES, llama
 
@@ -114,3 +115,28 @@ def test_an_answer_cut_inside_a_character_keeps_the_text_before(answers):
     settings = {"generation.json_schema": {"const": "é猫"}, "generation.max_tokens": 5}
     [row] = answers(HELLO, settings, {"sampler.logit_bias": {" \n": "-inf"}}, family="mistral")
     assert (row["finish_reason"], row["text"]) == ("length", '"é')
+
+
+def test_an_endless_repetition_stops_early_unless_ends_are_ignored(answers):
+    job = HELLO, {"sampler.logit_bias": {"a": 99}}, "generation.max_tokens=400"
+    assert [(r["finish_reason"], r["text"]) for r in answers(*job)] == [("loop", "a" * 192)]
+    assert answers(*job, "generation.ignore_eos=true")[0]["completion_tokens"] == 400
+
+
+def test_what_counts_as_a_loop():
+    def stops(text):
+        ids = list(text.encode())
+        return any(is_looping(ids[:count]) for count in range(len(ids) + 1))
+
+    assert stops("At first it is well. " + "And there is a plant, " * 20)
+    assert stops("".join(f"Sentence {n} of a long paragraph. " for n in range(9)) * 6)
+    assert not stops(
+        json.dumps([{"bbox_2d": [n, 0, n + 9, 9], "label": "book"} for n in range(99)])
+    )
+    assert not stops(
+        "A table:\n"
+        + "-" * 120
+        + "\n"
+        + "The chorus, which is sung four times in all. " * 4
+        + "The end."
+    )

@@ -7,8 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from PIL import Image, ImageOps
+from png import Reader
 
 from mlx_batch.pipeline.preprocess.images import Picture
+from tests.conftest import metrics, results, write_parquet
 from tests.pictures import encoded, noise, png
 
 
@@ -48,9 +50,105 @@ def test_public_exif_examples_agree(shared):
 def test_public_png_examples_decode(shared):
     paths = sorted(shared.glob("pngsuite/*.png"))
     assert len(paths) > 100
+    wrong = []
     for path in paths:
-        pixels = decoded(path.read_bytes())
-        assert pixels.size == 3 or pixels.min() < 255, path.name
+        width, height, rows, info = Reader(bytes=path.read_bytes()).asDirect()
+        levels = np.array(list(rows), float).reshape(height, width, -1) / (
+            2 ** info["bitdepth"] - 1
+        )
+        on_white = 1 - (1 - levels[..., :-1]) * levels[..., -1:] if info["alpha"] else levels
+        # The reference drops bits that a file calls insignificant, and viewers do not.
+        tolerance = 20 if b"sBIT" in path.read_bytes() else 2
+        if np.abs(decoded(path.read_bytes()) - 255 * on_white).max() >= tolerance:
+            wrong.append(path.name)
+    assert not wrong
+
+
+@pytest.mark.parametrize(
+    ("format", "mode"),
+    [
+        *(("JPEG", mode) for mode in ("CMYK", "L", "RGB")),
+        *(("TIFF", mode) for mode in ("CMYK", "LA", "P", "1")),
+        *(("GIF", "P"), ("BMP", "P"), ("WEBP", "RGBA"), ("AVIF", "RGBA"), ("PNG", "LA")),
+    ],
+)
+def test_formats_and_modes_give_their_first_frame(format, mode):
+    image = Image.new("RGB", (32, 16), "white")
+    image.paste("black", (0, 0, 16, 16))
+    frames = (
+        {"append_images": [ImageOps.invert(image).convert(mode)]}
+        if format in Image.SAVE_ALL
+        else {}
+    )
+    pixels = decoded(encoded(image.convert(mode), format, **frames))
+    assert (pixels[:, :12].max() < 16, pixels[:, 20:].min() > 240) == (True, True)
+
+
+def test_heic_is_turned_upright_once():
+    """The file is a picture that is white with a red top left corner, stored on its side."""
+    pixels = decoded(Path(__file__).with_name("sideways.heic").read_bytes())
+    assert pixels.shape == (64, 96, 3)
+    assert (
+        np.abs(pixels[[4, 60, 4], [4, 4, 90]] - np.array([[255, 0, 0], [255] * 3, [255] * 3])).max()
+        < 30
+    )
+
+
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
+def test_damaged_exif_leaves_the_picture_as_stored():
+    image = noise(16, 8)
+    for exif in b"Exif\0\0junk", b"Exif\0\0II*\0\xff\xff\xff\x7f":
+        assert np.array_equal(
+            decoded(encoded(image, "JPEG", exif=exif)), decoded(encoded(image, "JPEG"))
+        )
+
+
+@pytest.mark.parametrize("family", ["idefics3", "gemma3", "qwen3_vl"])
+def test_any_shape_gets_an_answer(answers, family):
+    sizes = (1, 1), (31, 639), (60000, 1), (2, 9000), (6000, 4000)
+    images = [encoded(Image.new("L", size)) for size in sizes]
+    assert {row["error"] for row in answers({"image": images}, "job=caption", family=family)} == {
+        None
+    }
+
+
+def test_too_many_pixels_are_refused_from_the_header(answers):
+    data = bytearray(encoded(noise(1, 1), "BMP"))
+    data[18:26] = (30_000).to_bytes(4, "little") * 2
+    assert "limit of 250,000,000" in answers({"image": [bytes(data)]}, "job=caption")[0]["error"]
+
+
+def test_the_same_bytes_in_another_shape_are_another_image(answers):
+    images = [encoded(Image.new("RGB", size, "grey")) for size in ((16, 64), (64, 16))]
+    together = answers({"image": images}, "job=caption", family="qwen3_vl")
+    alone = [answers({"image": [each]}, "job=caption", family="qwen3_vl")[0] for each in images]
+    assert [row["logprob"] for row in together] == [row["logprob"] for row in alone]
+    assert together[0]["logprob"] != together[1]["logprob"]
+
+
+def test_urls_are_fetched_only_if_allowed_and_not_again_on_resume(command, serve):
+    asked = []
+
+    def respond(request):
+        asked.append(request.path)
+        return {"/a": (200, {}, png()), "/moved": (302, {"Location": "/a"}, b"")}.get(
+            request.path, (404, {}, b"")
+        )
+
+    server = serve(respond)
+    source = write_parquet(
+        "a.parquet", {"image": [f"{server}/{n}" for n in ("a", "moved", "gone")]}
+    )
+    assert (command("run", source).status, asked) == (3, [])
+    command("run", source, "input.allow_urls=true")
+    first, moved, gone = results()
+    assert (first["error"], moved["logprob"], "HTTP 404" in gone["error"]) == (
+        None,
+        first["logprob"],
+        True,
+    )
+    command("run", source, "input.allow_urls=true")
+    assert metrics()["resumed_rows"] == 3
 
 
 def test_every_cell_layout_gives_the_same_answer(answers):
@@ -82,7 +180,7 @@ def test_every_cell_layout_gives_the_same_answer(answers):
         (png(), b"", "empty"),
         (png(), None, "no image"),
         ("good.png", "absent.png", "no image file"),
-        ("good.png", "http://127.0.0.1:9/a.png", "URL"),
+        ("good.png", "http://127.0.0.1:9/a.png", "input.allow_urls=true"),
         ("good.png", "data:image/png;base64,A", "base64"),
     ],
     ids=lambda value: repr(value)[:12],

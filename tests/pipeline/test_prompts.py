@@ -68,7 +68,9 @@ def test_templates_use_columns(rendered):
     assert "system\nSpeak Welsh.<|eot|>\n<|turn|>user\nFind a or b.<|eot|>" in found
 
 
-@pytest.mark.parametrize("data", [b"a\nb {{ x }}", b"\xef\xbb\xbfa\r\nb {{ x }}\r\n"])
+@pytest.mark.parametrize(
+    "data", [b"a\nb {{ x }}", *("a\r\nb {{ x }}\r\n".encode(e) for e in ("utf-8-sig", "utf-16"))]
+)
 def test_a_prompt_file_reads_the_same_from_windows(rendered, data):
     Path("prompt.txt").write_bytes(data)
     assert "user\na\nb 1<end" in rendered({"x": 1}, "prompt.file=prompt.txt")

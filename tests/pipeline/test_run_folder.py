@@ -1,13 +1,13 @@
 """What a run leaves on disk, and what a second run does with it."""
 
 import json
+import shutil
 from pathlib import Path
 
-import filelock
 import pytest
 
 from mlx_batch.pipeline.engine.engine import Engine
-from mlx_batch.pipeline.run import folder
+from mlx_batch.pipeline.run import layout
 from tests.conftest import results, write_parquet
 from tests.pictures import png
 
@@ -24,7 +24,7 @@ def job():
 
 @pytest.mark.parametrize(("share", "encoded"), [("true", 3), ("false", 9)])
 def test_the_folder(command, job, monkeypatch, share, encoded):
-    monkeypatch.setattr(folder, "PART_ROWS", 4)
+    monkeypatch.setattr(layout, "PART_ROWS", 4)
     assert command("run", *job, "engine.n_ctx=900", f"engine.share={share}").status == 0
     assert len(list(Path("out/results").iterdir())) == 3
     assert [(row["row"], row["prompt"]) for row in results()] == [(i, f"Q{i}") for i in range(9)]
@@ -77,10 +77,54 @@ def test_another_runs_folder_is_refused(command, job, change):
     assert results() == before
 
 
-def test_a_folder_in_use_is_refused(command, job):
-    Path("out").mkdir()
-    with filelock.FileLock("out/.lock"):
-        assert "Another process" in command("run", *job).err
+def test_weights_count_by_their_content(command, job, tiny):
+    command("run", *job, "input.limit=1")
+    copy = Path(shutil.copytree(tiny("idefics3"), "copy", copy_function=shutil.copy))
+    assert command("run", *job, "input.limit=1", "model.path=copy").status == 0
+    data = bytearray((copy / "model.safetensors").read_bytes())
+    data[-99] ^= 1
+    (copy / "model.safetensors").write_bytes(data)
+    assert "model.hash was" in command("run", *job, "model.path=copy").err
+
+
+def test_an_answer_outlives_its_image(command):
+    source = write_parquet("rows.parquet", {"image": ["a.png"]})
+    Path("a.png").write_bytes(png())
+    command("run", source)
+    before = results()
+    Path("a.png").unlink()
+    assert (command("run", source, "output.retry_errors=true").status, results()) == (0, before)
+
+
+def test_failed_rows_are_retried_alone(command):
+    job = "job=generate", write_parquet("rows.parquet", {"prompt": ["a", "b" * 99, "c"]})
+    assert [command("run", *job, f"engine.n_ctx={n}").status for n in (50, 500)] == [3, 3]
+    assert command("run", *job, "output.retry_errors=true").status == 0
+    assert (read("metrics.json")["resumed_rows"], len(results())) == (2, 3)
+
+
+@pytest.mark.parametrize("shards", [[3, 3, 3], [4, 1], [1, 2, 2], [20] * 20])
+def test_shards_in_any_order_make_the_whole(command, job, shards):
+    command("run", *job, "output.path=whole")
+    done = set()
+    for count in shards:
+        shard = max(set(range(count)) - {k for k, n in done if n == count})
+        done.add((shard, count))
+        assert command("run", *job, f"input.shard={shard}", f"input.shards={count}").status == 0
+        if done == {(2, 3)}:
+            assert [row["row"] for row in results()] == [6, 7, 8]
+            assert read("metrics.json")["rows"] == 3
+    assert (results(), read("metrics.json")["rows"]) == (results("whole"), 9)
+
+
+def test_a_full_disk_is_a_clear_error_and_the_run_goes_on(command, job):
+    command("run", *job, "input.limit=4")
+    Path("out/.unfinished-0").symlink_to("/dev/full")
+    if not Path("/dev/full").exists():
+        pytest.skip("There is no device that is always full.")
+    status, _, err = command("run", *job)
+    assert (status, "the disk is full" in err, len(results())) == (1, True, 4)
+    assert (command("run", *job).status, len(results())) == (0, 9)
 
 
 def test_default_folders_are_named_by_identity(command, job):

@@ -3,7 +3,7 @@
 from functools import cached_property
 from pathlib import Path
 
-from mlx_batch.pipeline.checkpoint.base import Checkpoint, file_stamps
+from mlx_batch.pipeline.checkpoint.base import Checkpoint, content_hash
 from mlx_batch.pipeline.checkpoint.formats import usual_template
 from mlx_batch.pipeline.checkpoint.gguf import settings, tensors, vocabulary
 from mlx_batch.pipeline.checkpoint.gguf.reader import read_gguf
@@ -47,10 +47,11 @@ class GgufCheckpoint(Checkpoint):
         found = f" Beside it: {', '.join(beside)}." if beside else ""
         return f"has no mmproj, which holds the vision model. Set model.mmproj to that file.{found}"
 
+    @cached_property
     def fingerprint(self) -> str:
         on_hub = self._hub_files()
         local = [path for path in self._weights.paths() if path not in on_hub]
-        return file_stamps(local, self.revision, *on_hub.values())
+        return content_hash(local, self.revision, *on_hub.values())
 
     def download(self) -> None:
         self._snapshot.fetch(list(self._hub_files().values()))

@@ -1,0 +1,2 @@
+name: local
+address: null

@@ -1,0 +1,2 @@
+name: ray
+address: null # Of a running cluster: auto, or HOST:PORT. null: start Ray on this machine.

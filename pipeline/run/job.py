@@ -1,0 +1,57 @@
+"""A config that has passed every check, with its folder and its share of the rows."""
+
+import os
+from collections.abc import Hashable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from mlx_batch.pipeline.dataset.slices import Source
+from mlx_batch.pipeline.errors import UsageError
+from mlx_batch.pipeline.run.folder import Run
+from mlx_batch.pipeline.run.layout import Layout
+from mlx_batch.pipeline.run.record import differences, make_record
+from mlx_batch.pipeline.run.setup import Setup
+from mlx_batch.pipeline.storage import AnyPath, locate
+
+
+class Job:
+    def __init__(
+        self, setup: Setup, source: Source, warnings: Sequence[str], path: AnyPath | None = None
+    ) -> None:
+        self.setup, self.source, config = setup, source, setup.config
+        self.record = make_record(setup, source, warnings)
+        usual = f"outputs/{config.job.name}-{self.record['id']}"
+        self.run = Run(path or locate(config.output.path or usual))
+        self.rows = (
+            source.rows if config.input.limit is None else min(config.input.limit, source.rows)
+        )
+        self.layout = self.checked_layout()
+        self.record["layout"] = asdict(self.layout)
+        self.claimed = self.layout.share(self.rows, config.input.shard, config.input.shards)
+        self.share = range(min(self.claimed.start, self.rows), min(self.claimed.stop, self.rows))
+
+    @property
+    def engine_key(self) -> Hashable:
+        """Jobs with the same key, and the same `setup.model_key`, can run together."""
+        config = self.setup.config
+        return config.engine, config.input, self.share, self.setup.stopper
+
+    def checked_layout(self) -> Layout:
+        """It refuses a folder that holds anything of another run's."""
+        path, advice = self.run.path, "Choose another output.path."
+        if isinstance(path, Path):
+            existing = next(each for each in (path, *path.absolute().parents) if each.exists())
+            if not existing.is_dir() or not os.access(existing, os.W_OK):
+                raise UsageError(f"output.path: {existing} is not a folder that can be written to.")
+        elif path.scheme != "s3":
+            raise UsageError(f"output.path: {path} is neither a local folder nor on S3.")
+        # Looked for before run.json, which another shard writes first.
+        found = [n for n in ("metrics.json", "report.html", "sweep.parquet") if (path / n).exists()]
+        found += ["results"] * any((path / "results").glob("*"))
+        if self.run.exists:
+            if changes := list(differences(self.run.record["identity"], self.record["identity"])):
+                raise UsageError(f"{path} holds another run: {'; '.join(changes)}. {advice}")
+            return self.run.layout
+        if found:
+            raise UsageError(f"{path} has {found[0]}, but no run.json. {advice}")
+        return Layout.new(self.rows, self.setup.config.input.shards)

@@ -1,0 +1,126 @@
+"""One walk over the input for jobs that run together, into their run folders."""
+
+import heapq
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from mlx_batch.pipeline.dataset.slices import Slice
+from mlx_batch.pipeline.run.job import Job
+from mlx_batch.pipeline.run.prepare import readied
+from mlx_batch.pipeline.run.questions import Question
+from mlx_batch.pipeline.run.results import Result
+from mlx_batch.pipeline.run.worker import Executor
+from mlx_batch.pipeline.run.writer import Writer, writing
+
+_PROGRESS_SECONDS = 0.1
+
+
+@dataclass(slots=True)
+class Tally:
+    """A run's counts so far. The token counts leave out rows that were already done."""
+
+    rows: int = 0
+    errors: int = 0
+    resumed_rows: int = 0
+    input_rows: int = 0
+    images_encoded: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+    def count(self, result: Result) -> None:
+        self.rows += 1
+        self.input_rows += result.key.item == 0
+        self.errors += result.answer.error is not None
+        self.prompt_tokens += result.answer.prompt_tokens
+        self.completion_tokens += len(result.answer.token_ids)
+
+
+def run_together(
+    jobs: Sequence[Job], executor: Executor, progress: Callable[[list[Tally]], None]
+) -> list[dict[str, Any]]:
+    """Returns each job's metrics."""
+    setups, tallies, shown = [job.setup for job in jobs], [Tally() for _ in jobs], 0.0
+
+    def show(*, now: bool = False) -> None:
+        nonlocal shown
+        if now or time.monotonic() - shown > _PROGRESS_SECONDS:
+            shown, encoded = time.monotonic(), executor.usage().images_encoded
+            for index, tally in enumerate(tallies):
+                tally.images_encoded = encoded[index]
+            progress(tallies)
+
+    def questions() -> Iterator[Question]:
+        walks = [
+            _not_yet_done(setups[i].reader.questions(slices, i), jobs[i], writers[i], tallies[i])
+            for i, slices in enumerate(_copies(jobs[0].source.slices(jobs[0].share), len(jobs)))
+        ]
+        for _, question in heapq.merge(*walks, key=lambda each: each[0]):
+            show()
+            yield from [question] if question else ()
+
+    began = time.perf_counter()
+    executor.start(setups)
+    with ExitStack() as stack:
+        writers = [stack.enter_context(writing(job)) for job in jobs]
+        loaded = time.perf_counter()
+        show(now=True)
+        for results in executor.answer(readied(setups, questions())):
+            for result in results:
+                writers[result.key.job].add(result)
+                tallies[result.key.job].count(result)
+            show()
+    show(now=True)
+    seconds, usage, metrics = time.perf_counter() - loaded, executor.usage(), []
+    for index, (job, tally) in enumerate(zip(jobs, tallies, strict=True)):
+        rate = (tally.rows - tally.resumed_rows) / seconds
+        metrics.append(
+            asdict(tally)
+            | {
+                "load_seconds": job.setup.seconds + loaded - began,
+                "seconds": seconds,
+                "rows_per_s": rate,
+                "rows_per_s_alone": rate / usage.shares[index]
+                or job.run.metrics.get("rows_per_s_alone"),
+                "shared_prompt_tokens": usage.shared_tokens[index],
+                "kv_peak_bytes": usage.kv_peak_bytes,
+            }
+        )
+    return metrics
+
+
+def _copies(slices: Iterator[Slice], count: int) -> list[Iterator[Slice]]:
+    """As `itertools.tee`, which would keep dozens of slices after all had read them."""
+    queues: list[deque[Slice]] = [deque() for _ in range(count)]
+
+    def copy(own: deque[Slice]) -> Iterator[Slice]:
+        while True:
+            if not own:
+                if (piece := next(slices, None)) is None:
+                    return
+                for queue in queues:
+                    queue.append(piece)
+            yield own.popleft()
+
+    return list(map(copy, queues))
+
+
+def _not_yet_done(
+    questions: Iterable[Question], job: Job, writer: Writer, tally: Tally
+) -> Iterator[tuple[int, Question | None]]:
+    """Each question's row, and None for one that is done: the jobs' walks must keep in step."""
+    for question in questions:
+        input_hash, failed = writer.stored(question.key) or (None, True)
+        # An answer is kept where its input cannot be read now, as when a drive is not mounted.
+        changed = input_hash != question.input_hash and (failed or not question.error)
+        if changed or (failed and job.setup.config.output.retry_errors):
+            yield question.key.row, question
+        else:
+            tally.rows += 1
+            tally.resumed_rows += 1
+            tally.input_rows += question.key.item == 0
+            tally.errors += failed
+            yield question.key.row, None

@@ -1,0 +1,133 @@
+"""Files that are local, on S3 or in a Hub dataset, behind the few methods of Path that we use."""
+
+import io
+import re
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from os import environ, fsync
+from pathlib import Path, PurePosixPath
+from typing import Any, BinaryIO, Self, TypeAlias
+from urllib.parse import quote
+
+from pyarrow import ArrowException, fs
+
+from mlx_batch.pipeline.errors import UsageError, without_secrets
+
+_URI = re.compile(
+    r"(\w{2,})://(?:([^/@:]*):([^@]*)@)?([^?]*(?:\?(?!\w+=)[^?]*)*)(\?.*)?", re.DOTALL
+)
+
+
+@dataclass(frozen=True)
+class RemotePath:
+    scheme: str
+    key: PurePosixPath
+    system: Any = field(compare=False, repr=False)
+    query: str = ""  # The file system's options, with no secret.
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.key}{self.query}"
+
+    def __truediv__(self, name: str) -> Self:
+        parts: list[str] = []
+        for part in (self.key / name.lstrip("/")).parts:  # An object store has no "..".
+            parts[-1:] = [] if part == ".." else [*parts[-1:], part]
+        return replace(self, key=PurePosixPath(*parts))
+
+    @property
+    def name(self) -> str:
+        return self.key.name
+
+    @property
+    def suffix(self) -> str:
+        return self.key.suffix
+
+    @property
+    def parent(self) -> Self:
+        return replace(self, key=self.key.parent)
+
+    def info(self) -> Any:
+        return self.system.get_file_info(str(self.key))
+
+    def exists(self) -> bool:
+        return bool(self.info().type != fs.FileType.NotFound)
+
+    def is_dir(self) -> bool:
+        return bool(self.info().type == fs.FileType.Directory)
+
+    def files(self, *, recursive: bool) -> dict[Self, Any]:
+        """With each one's `size` and `mtime`."""
+        found = self.system.get_file_info(fs.FileSelector(str(self.key), True, recursive))
+        return {replace(self, key=PurePosixPath(i.path)): i for i in found if i.is_file}
+
+    def glob(self, pattern: str) -> list[Self]:
+        return [path for path in self.files(recursive=False) if path.key.match(pattern)]
+
+    def open(self, mode: str = "rb") -> Any:
+        return self.system.open_input_file(str(self.key))
+
+    def read_bytes(self) -> bytes:
+        with self.open() as file:
+            return bytes(file.read())
+
+    def write_bytes(self, data: bytes) -> None:
+        """An object appears whole, or not at all."""
+        with self.system.open_output_stream(str(self.key), compression=None) as file:
+            file.write(data)
+
+    def unlink(self) -> None:
+        self.system.delete_file(str(self.key))
+
+    def mkdir(self, **_: bool) -> None:
+        """An object store has no folders to make."""
+
+
+AnyPath: TypeAlias = Path | RemotePath
+
+
+def locate(given: str | AnyPath) -> AnyPath:
+    if isinstance(given, RemotePath):
+        return given
+    if not (uri := _URI.fullmatch(str(given))):
+        return Path(given).expanduser()
+    scheme, user, password, key, query = uri.groups("")
+    try:
+        if scheme == "s3":
+            login = f"{user}:{quote(password, '%')}@" if user else ""
+            # One request for a small object, and no checksum that other makers' servers refuse.
+            options = f"{query}{'&' if query else '?'}allow_delayed_open=true"
+            environ.setdefault("AWS_REQUEST_CHECKSUM_CALCULATION", "when_required")
+            system, _ = fs.FileSystem.from_uri(f"s3://{login}{key.partition('/')[0]}{options}")
+        elif scheme == "hf":
+            from huggingface_hub import HfFileSystem
+
+            system = fs.PyFileSystem(fs.FSSpecHandler(HfFileSystem(skip_instance_cache=True)))
+        else:
+            raise UsageError(f"{without_secrets(uri[0])} is not a local path, s3:// or hf://.")
+        path = RemotePath(scheme, PurePosixPath(key), system, without_secrets(query))
+        replace(path, key=PurePosixPath(re.split(r"[^/]*[*?\[]", key)[0])).exists()
+    except (OSError, ValueError, ArrowException) as error:
+        raise UsageError(without_secrets(f"Cannot reach {given}: {error}")) from None
+    return path
+
+
+@contextmanager
+def replacing(path: AnyPath, unfinished: AnyPath | None = None) -> Iterator[BinaryIO]:
+    """Write a file in one step. unfinished: a local file's name until then."""
+    if isinstance(path, RemotePath):
+        yield (buffer := io.BytesIO())
+        path.write_bytes(buffer.getvalue())
+        return
+    temporary = Path(str(unfinished or path.with_name(f".unfinished-{uuid.uuid4().hex}")))
+    try:
+        with temporary.open("wb") as file:
+            yield file
+            file.flush()
+            fsync(file.fileno())
+        temporary.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from None
+    finally:
+        temporary.unlink(missing_ok=True)

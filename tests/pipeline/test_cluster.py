@@ -1,0 +1,95 @@
+"""A real Ray with two nodes, on loopback."""
+
+import sys
+from itertools import count
+from pathlib import Path
+
+import psutil
+import pytest
+
+from mlx_batch.pipeline.run.cluster import without_dashboard
+from mlx_batch.pipeline.run.writer import Writer
+from tests.conftest import metrics, results, write_parquet
+from tests.pictures import png
+
+pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="Only the CPU kernels are exact.")
+
+
+def children(name):
+    found = psutil.Process().children(recursive=True)
+    return [
+        each for each in found if each.status() != "zombie" and name in " ".join(each.cmdline())
+    ]
+
+
+@pytest.fixture
+def job():
+    rows = {"image": [png(row % 9) if row != 5 else b"junk" for row in range(90)]}
+    return (
+        write_parquet("a.parquet", rows),
+        "sampler=llama_cpp",
+        "engine.n_parallel=2",
+        "engine.threads=1",
+    )
+
+
+@pytest.fixture
+def cluster():
+    from ray.cluster_utils import Cluster
+
+    with without_dashboard():
+        cluster = Cluster()
+        nodes = [cluster.add_node(num_cpus=1, object_store_memory=100 << 20) for _ in range(2)]
+    assert cluster.address.startswith("127.0.0.1:")
+    yield cluster, nodes[1]
+    cluster.shutdown()
+
+
+def test_losing_a_worker_and_then_a_node_changes_nothing(
+    command, job, cluster, monkeypatch, caplog
+):
+    (ray, second), add, added, killed = cluster, Writer.add, count(), []
+
+    def add_and_harm(writer, result):
+        add(writer, result)
+        if (number := next(added)) == 6:
+            actors = children("ray::_Actor")
+            killed.append(len(actors))
+            for actor in actors:  # Both, so that the run can end only if Ray restarts one.
+                actor.kill()
+        elif number == 20:
+            ray.remove_node(second, allow_graceful=False)
+
+    command("run", *job, "output.path=whole")
+    monkeypatch.setattr(Writer, "add", add_and_harm)
+    assert command("run", *job, "executor=ray", f"executor.address={ray.address}").status == 3
+    assert (killed, "A Ray actor is left out" in caplog.text) == ([2], True)
+    assert results() == results("whole")
+
+
+def test_a_sweep_on_a_ray_of_its_own_resumes_without_it(command, job, monkeypatch):
+    add, seen = Writer.add, set()
+
+    def look(writer, result):
+        if not seen:
+            seen.update(
+                s.laddr.ip
+                for p in children("ray")
+                for s in p.net_connections()
+                if s.status == "LISTEN"
+            )
+            assert not children("dashboard.py")
+        add(writer, result)
+
+    monkeypatch.setattr(Writer, "add", look)
+    swept = "-m", *job, "input.limit=4", "sampler.seed=1,2"
+    assert command("run", *swept, "executor=ray").status == 0
+    assert seen
+    assert seen <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    assert not children("raylet")
+    assert command("replay", "out").status == 0
+    command("run", *swept)
+    assert [metrics(path.parent)["resumed_rows"] for path in Path("out").glob("*/run.json")] == [
+        4,
+        4,
+    ]

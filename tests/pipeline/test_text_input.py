@@ -1,0 +1,99 @@
+"""CSV and JSON Lines, as people and their programs save them."""
+
+import csv
+import io
+import json
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+
+from mlx_batch.pipeline.dataset.source import open_input
+from mlx_batch.pipeline.errors import UsageError
+from tests.conftest import results
+from tests.pictures import png
+
+ROWS = [
+    {"id": "007", "prompt": 'Où, "exactly"; now?\n\n这是'},
+    {"id": "2020-01-01", "prompt": "NA"},
+    {"id": "1e3", "prompt": ""},
+]
+
+
+def read(name, text, encoding="utf-8", newline="\n"):
+    Path(name).write_text(text, encoding, newline=newline)
+    source = open_input([name])
+    rows = pa.Table.from_batches([piece.batch for piece in source.slices()]).to_pylist()
+    assert source.rows == len(rows)
+    return rows
+
+
+def as_csv(delimiter):
+    writer = csv.DictWriter(
+        text := io.StringIO(), ROWS[0], delimiter=delimiter, lineterminator="\n"
+    )
+    writer.writeheader()
+    writer.writerows(ROWS)
+    return text.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", as_csv(",")),
+        ("a.CSV", f"sep=;\n{as_csv(';')};\n\n"),
+        ("a.tsv", as_csv("\t").rstrip("\n")),
+        ("a.jsonl", "\n\n".join(json.dumps(row, ensure_ascii=False) for row in ROWS)),
+    ],
+)
+def test_every_way_of_saving_reads_the_same(name, text, encoding, newline):
+    assert read(name, text, encoding, newline) == ROWS
+
+
+def test_typed_by_hand():
+    assert read("a.csv", 'prompt\nOne, two\n"Three, four"\n') == [
+        {"prompt": "One, two"},
+        {"prompt": "Three, four"},
+    ]
+    assert read("a.csv", 'id, prompt ,\n1, "a, b",\n2\n') == [
+        {"id": "1", "prompt": "a, b"},
+        {"id": "2", "prompt": ""},
+    ]
+
+
+def test_json_lines_whose_keys_and_types_differ():
+    rows = [{"a": 1, "b": "x"}] * 300 + [{"a": 1.5, "b": [1], "c": {}, "d": "cut \ud83d"}]
+    *_, before, last = read("a.jsonl", "\n".join(map(json.dumps, rows)))
+    assert before == {"a": 1, "b": "x", "c": None, "d": None}
+    assert last == {"a": 1.5, "b": "[1]", "c": "{}", "d": "cut \ufffd"}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        (
+            "a.csv",
+            "id,prompt\n1,a\n2,b, c\n",
+            "line 3 of .*a.csv: it has more cells than the header",
+        ),
+        ("a.csv", 'id,prompt\n1,"open\n2,b\n', "unexpected end of data"),
+        ("a.csv", "id,id\n", "more than one column called 'id'"),
+        ("a.csv", "prompt\nOù\n", "is not UTF-8"),
+        ("a.jsonl", '{"a": 1}\n{"a": ', "line 2 of .*a.jsonl: it is not JSON"),
+    ],
+)
+def test_an_ambiguous_file_is_refused(name, text, message):
+    with pytest.raises(UsageError, match=message):
+        read(name, text, "cp1252")
+
+
+def test_through_the_command_with_images(command):
+    Path("data/sub").mkdir(parents=True)
+    Path("data/sub/a.png").write_bytes(png())
+    Path("data/a.csv").write_text("prompt,image\nHi,sub\\a.png\nHi,\n")
+    assert command("run", "job=generate", "input.path=data/a.csv").status == 0
+    with_image, without = results()
+    assert with_image["prompt_tokens"] > without["prompt_tokens"]
