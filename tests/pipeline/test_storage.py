@@ -23,7 +23,7 @@ from mlx_batch.pipeline.storage import locate
 from tests.conftest import results, write_parquet
 from tests.pictures import png
 
-SECRET = "very/secret+key"
+SECRET = "a/hunter2+key"
 
 
 @pytest.fixture
@@ -119,10 +119,10 @@ def test_no_secret_is_written(command, s3, monkeypatch, caplog):
     download("run")
     assert (outcome.status, len(results("box/run"))) == (0, 6)
     written = [path.read_bytes() for path in Path("box/run").rglob("*") if path.is_file()]
-    refused = command("run", job[0].replace("secret", "secret2"))
+    refused = command("run", job[0].replace("hunter2", "hunter22"))
     assert refused.status == 2
-    assert not any(b"secret" in each for each in written)
-    assert "secret" not in outcome.err + refused.err + caplog.text
+    assert not any(b"hunter2" in each for each in written)
+    assert "hunter2" not in outcome.err + refused.err + caplog.text
 
 
 @pytest.mark.usefixtures("s3")
