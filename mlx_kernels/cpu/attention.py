@@ -1,4 +1,4 @@
-"""Attention over a paged float32 cache. Prefill, decoding and vision all take this one path.
+"""Attention over a paged float32 cache. Prefill and decoding take this one path.
 
 A query's scores are computed in full, so there is no running rescaling whose rounding would depend
 on how keys were split. Keys that it may not see get a weight of exactly 0, which changes no sum.

@@ -6,7 +6,7 @@ from types import ModuleType
 import numba
 import numpy as np
 
-from mlx_batch.mlx_kernels.cpu import attention, linear, rowwise, weights
+from mlx_batch.mlx_kernels.cpu import attention, image_attention, linear, rowwise, weights
 from mlx_batch.mlx_kernels.cpu.jit import ceil_div
 from mlx_batch.mlx_kernels.ops import PAGE_TOKENS, Activation, AttentionLayout, HostArray, Rounding
 from mlx_batch.mlx_kernels.quantised import Matrix, in_pieces
@@ -106,6 +106,8 @@ class CpuOps:
         return attention.attend(q, k, v, cache, plan, scale, cap, self.threads)
 
     def full_attention(self, q: HostArray, k: HostArray, v: HostArray, scale: float) -> HostArray:
+        if self.int8:
+            return image_attention.attend(q, k, v, scale, self.threads)
         tokens, heads, size = k.shape
         pages = ceil_div(tokens, PAGE_TOKENS)
         cache = self._scratch.get((heads, size))

@@ -1,4 +1,4 @@
-"""What differs between instruction sets: the tile's shape and one integer dot product."""
+"""What differs between instruction sets: the tile's shape and two integer dot products."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ class Form:
     vectors: int
     # (builder, sums, unsigned bytes, signed bytes) -> sums, with four products added to each lane.
     dot: Callable[[ir.IRBuilder, ir.Value, ir.Value, ir.Value], ir.Value]
+    # Likewise for int16 values, with two products added to each lane.
+    pair_dot: Callable[[ir.IRBuilder, ir.Value, ir.Value, ir.Value], ir.Value]
     # Each lane holds two 16-bit sums, which the quantiser must keep from overflowing.
     narrow_sums: bool
     # Values that share a scale. Each group ends with a conversion to float, so longer is faster.
@@ -61,6 +63,25 @@ def _dot_portable(builder: ir.IRBuilder, sums: ir.Value, w: ir.Value, x: ir.Valu
     return sums
 
 
+def _pair_vnni(builder: ir.IRBuilder, sums: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
+    # As assembly, because LLVM would split it into a product and an addition.
+    binding.initialize_native_asmparser()
+    kind = ir.FunctionType(sums.type, [sums.type, a.type, b.type])
+    return builder.asm(kind, "vpdpwssd $3, $2, $0", "=v,0,v,v", [sums, a, b], False)
+
+
+def _pair_avx2(builder: ir.IRBuilder, sums: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
+    return builder.add(sums, call(builder, "llvm.x86.avx2.pmadd.wd", sums.type, a, b))
+
+
+def _pair_portable(builder: ir.IRBuilder, sums: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
+    wide = ir.VectorType(I32, a.type.count)
+    products = builder.mul(builder.sext(a, wide), builder.sext(b, wide))
+    for first in range(2):
+        sums = builder.add(sums, shuffle(builder, products, list(range(first, wide.count, 2))))
+    return sums
+
+
 AVX512_VNNI = Form(
     name="avx512-vnni",
     needs=frozenset({"avx512f", "avx512bw", "avx512vnni"}),
@@ -68,6 +89,7 @@ AVX512_VNNI = Form(
     rows=6,  # 24 sums, 4 weight vectors and a broadcast: 29 of 32 registers.
     vectors=4,
     dot=_dot_vnni,
+    pair_dot=_pair_vnni,
     narrow_sums=False,
     fine_group=64,
     coarse_group=256,
@@ -79,6 +101,7 @@ AVX2 = Form(
     rows=6,  # 12 sums, 2 weight vectors, a broadcast and a product: all 16 registers.
     vectors=2,
     dot=_dot_avx2,
+    pair_dot=_pair_avx2,
     narrow_sums=True,
     fine_group=16,
     coarse_group=64,
@@ -90,6 +113,7 @@ PORTABLE = Form(
     rows=4,
     vectors=2,
     dot=_dot_portable,
+    pair_dot=_pair_portable,
     narrow_sums=False,
     fine_group=64,
     coarse_group=256,

@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from mlx_batch.mlx_kernels.cpu.isa import I8, I32, call, shuffle
+from mlx_batch.mlx_kernels.cpu.isa import I8, I16, I32, call, shuffle
 from mlx_batch.mlx_kernels.cpu.jit import Function, helper
 
 WIDTH = 16
@@ -135,6 +135,25 @@ def store_bytes(_: Any, pointer: Any, index: Any, value: Any) -> Any:
 
 
 @intrinsic
+def store_shorts(_: Any, pointer: Any, index: Any, value: Any) -> Any:
+    """As `store_bytes`, for int16."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        low = builder.trunc(builder.bitcast(args[2], INTS), ir.VectorType(I16, WIDTH))
+        builder.store(low, pointer_to(builder, args[0], args[1], low.type), align=2)
+
+    return types.void(pointer, types.intp, vector), emit
+
+
+@intrinsic
+def from_integers(_: Any, value: Any) -> Any:
+    """The floats for lanes that hold int32."""
+    return vector(value), _on_vectors(
+        lambda builder, a: builder.sitofp(builder.bitcast(a, INTS), FLOATS)
+    )
+
+
+@intrinsic
 def splat(_: Any, value: Any) -> Any:
     return vector(value), _on_vectors(lambda builder, value: value)
 
@@ -203,26 +222,30 @@ def hadamard(_: Any, value: Any) -> Any:
     return vector(value), _on_vectors(build)
 
 
-# The polynomial for 2**x on [-1/2, 1/2], highest power first. Relative error: 1e-7.
-_EXP2_TERMS = (1.326472e-3, 9.671513e-3, 5.550734e-2, 2.402224e-1, 6.931470e-1, 1.0)
+def _power_of_two(*terms: float) -> Function:
+    """2**x for x up to 127: exactly 0 from -127 down, and NaN for NaN.
 
-
-@intrinsic
-def exp2(_: Any, value: Any) -> Any:
-    """2**x for x up to 127: exactly 0 from -127 down, and NaN for NaN."""
+    terms: of its polynomial on [-1/2, 1/2], highest power first.
+    """
 
     def build(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
         x = _larger(builder, x, FLOATS(-127.0))
         rounder = FLOATS(ROUNDER + 127)  # 127 is the bias of a float's exponent.
         rounded = builder.fadd(x, rounder)
         fraction = builder.fsub(x, builder.fsub(rounded, rounder))
-        result = FLOATS(_EXP2_TERMS[0])
-        for term in _EXP2_TERMS[1:]:
+        result = FLOATS(terms[0])
+        for term in terms[1:]:
             result = multiply_add(builder, result, fraction, FLOATS(term))
         power = builder.shl(builder.bitcast(rounded, INTS), INTS(23))
         return builder.fmul(result, builder.bitcast(power, FLOATS))
 
-    return vector(value), _on_vectors(build)
+    function: Function = intrinsic(lambda _, value: (vector(value), _on_vectors(build)))
+    return function
+
+
+# Their relative errors are 1e-7 and 1e-4.
+exp2 = _power_of_two(1.326472e-3, 9.671513e-3, 5.550734e-2, 2.402224e-1, 6.931470e-1, 1.0)
+rough_exp2 = _power_of_two(5.508877e-02, 2.426047e-01, 6.932763e-01, 9.999289e-01)
 
 
 @helper

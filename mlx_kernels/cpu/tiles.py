@@ -1,9 +1,10 @@
-"""The two inner loops: a few rows times COLUMNS columns, summed in registers, in int8 or float32.
+"""The inner loops: a few rows times COLUMNS columns, summed in registers.
 
 Each output is summed over the depth in order, so it is the same however many rows a tile has.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -99,7 +100,17 @@ def _emit_int8(builder: ir.IRBuilder, rows: int, *args: ir.Value) -> None:
                 _store(builder, out, index, after)
 
 
-def _emit_float(builder: ir.IRBuilder, rows: int, *args: ir.Value) -> None:
+def _add_pairs(builder: ir.IRBuilder, *words: ir.Value) -> ir.Value:
+    """As `multiply_add`, where the factors' words are pairs of int16, and the sums' are int32."""
+    left, right = (builder.bitcast(each, ir.VectorType(I16, 2 * _LANES)) for each in words[:2])
+    return builder.bitcast(
+        FORM.pair_dot(builder, builder.bitcast(words[2], _SUMS), left, right), _FLOATS
+    )
+
+
+def _emit_words(
+    add: Callable[..., ir.Value], builder: ir.IRBuilder, rows: int, *args: ir.Value
+) -> None:
     a, a_stride, b, b_stride, depth, out, out_stride, accumulate = args
     a, b = builder.bitcast(a, F32.as_pointer()), builder.bitcast(b, F32.as_pointer())
     cells = [(r, v) for r in range(rows) for v in range(_VECTORS)]
@@ -116,7 +127,7 @@ def _emit_float(builder: ir.IRBuilder, rows: int, *args: ir.Value) -> None:
         for r in range(rows):
             left = broadcast(builder, builder.load(builder.gep(a_rows[r], [k.index])), _LANES)
             for v in range(_VECTORS):
-                added = multiply_add(builder, left, right[v], builder.load(sums[r, v]))
+                added = add(builder, left, right[v], builder.load(sums[r, v]))
                 builder.store(added, sums[r, v])
 
     for r, v in cells:
@@ -145,23 +156,29 @@ def int8_tile(
     return signature, _for_each_height(_emit_int8)
 
 
-@intrinsic
-def float_tile(
-    _: Any,
-    rows: Any,
-    a: Any,
-    a_stride: Any,
-    b: Any,
-    b_stride: Any,
-    depth: Any,
-    out: Any,
-    out_stride: Any,
-    accumulate: Any,
-) -> Any:
+def _word_tile(add: Callable[..., ir.Value]) -> Any:
     """out[rows, COLUMNS] = a[rows, depth] @ b[depth, COLUMNS], plus `out` if `accumulate`.
 
-    Strides count floats.
+    Sizes and strides count 32-bit words.
     """
-    size = types.intp
-    signature = types.void(size, a, size, b, size, size, out, size, types.boolean)
-    return signature, _for_each_height(_emit_float)
+
+    def tile(
+        _: Any,
+        rows: Any,
+        a: Any,
+        a_stride: Any,
+        b: Any,
+        b_stride: Any,
+        depth: Any,
+        out: Any,
+        out_stride: Any,
+        accumulate: Any,
+    ) -> Any:
+        size = types.intp
+        signature = types.void(size, a, size, b, size, size, out, size, types.boolean)
+        return signature, _for_each_height(partial(_emit_words, add))
+
+    return intrinsic(tile)
+
+
+float_tile, pair_tile = _word_tile(multiply_add), _word_tile(_add_pairs)

@@ -10,8 +10,9 @@ import pytest
 
 HERE = Path(__file__).parent
 pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="macOS has no CPU kernels.")
-# AVX-512's tile, with the portable dot product in place of the one instruction that needs it.
-WIDE = "isa.FORM = replace(isa.AVX512_VNNI, name='wide', dot=isa.PORTABLE.dot)"
+# AVX-512's tile, with the portable dot products in place of the instructions that need it.
+WIDE = "isa.FORM = replace(isa.AVX512_VNNI, name='wide', dot=isa.PORTABLE.dot, **pairs)"
+WIDE = f"pairs = dict(pair_dot=isa.PORTABLE.pair_dot); {WIDE}"
 
 
 def run_kernel_tests(prelude, **environment):
@@ -28,6 +29,14 @@ def run_kernel_tests(prelude, **environment):
 def test_portable_form():
     run_kernel_tests(
         "assert isa.FORM is isa.PORTABLE", NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES=""
+    )
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="Needs an x86 CPU.")
+def test_avx2_form():
+    features = "+avx,+avx2,+fma"
+    run_kernel_tests(
+        "assert isa.FORM is isa.AVX2", NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES=features
     )
 
 

@@ -52,3 +52,25 @@ def test_a_token_has_the_same_bits_in_any_batch(cpu_ops, int8):
     weights = one.linear_weights(weight, gated=True)
     alone = [one.linear(row[None], weights, "silu") for row in x]
     assert together.tobytes() == np.concatenate(alone).tobytes()
+
+
+@pytest.mark.parametrize("sharpness", [0, 1, 6])
+@pytest.mark.parametrize("shape", [(1, 1, 7), (70, 3, 72), (1025, 2, 64), (5000, 1, 16)])
+def test_image_attention(cpu_ops, shape, sharpness):
+    rng = np.random.default_rng(0)
+    q, k, v = rng.normal(size=(3, *shape)).astype(np.float32)
+    k, v = k + 20 * k[0], v + 3  # What all keys have in common can be most of each.
+    found, alone = (cpu_ops(True, n).full_attention(q, k, v, sharpness / 8) for n in (3, 1))
+    expected = cpu_ops().full_attention(q, k, v, sharpness / 8)
+    assert np.linalg.norm(found - expected) < 0.002 * np.linalg.norm(expected)
+    assert found.tobytes() == alone.tobytes()
+
+
+def test_image_attention_cannot_overflow_and_spreads_a_nan(cpu_ops):
+    signs = np.resize(np.float32([1, -1]), (9000, 1, 1)) * np.ones((1, 1, 80), np.float32)
+    found = cpu_ops(True).full_attention(signs, signs, signs, 1.0)
+    np.testing.assert_allclose(found, signs[:, 0], rtol=0.002)
+    for which in range(3):
+        arrays = np.ones((3, 20, 1, 16), np.float32)
+        arrays[which, 7, 0, 3] = np.nan
+        assert not np.isfinite(cpu_ops(True).full_attention(*arrays, 1.0)).all()
