@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from mlx_batch.jobs.boxes.tasks import BoxTask, Detect, corners
+from mlx_batch.jobs.boxes.tasks import BoxTask, Detect, corners, plain
 from mlx_batch.jobs.display import showing_log
 from mlx_batch.jobs.stored import ScoredRun, reopen
 from mlx_batch.pipeline.dataset.folder import IMAGE_SUFFIXES
@@ -101,18 +101,19 @@ class _Export:
                 labels = task.labels(
                     {n: row[carried_name(n, list(row))] for n in task.columns.values()}
                 )
-                ids = dict(zip(row.get("labels") or (), row.get("label_ids") or (), strict=False))
-                for label in labels or ():
-                    numbers.setdefault(label, ids.get(label, len(numbers) + 1))
+                stated = map(plain, row.get("labels") or ())
+                numbers.update(zip(stated, row.get("label_ids") or (), strict=False))
+                for label in map(plain, labels or ()):
+                    numbers[label] = numbers.get(label, max(numbers.values(), default=0) + 1)
             for box in row["boxes"]:
                 if labels is None or box["label"] in labels:
                     x1, y1, x2, y2 = corners(box)
-                    category = {"category_id": numbers.get(box["label"], 1), "label": box["label"]}
-                    yield (
-                        image
-                        | category
-                        | {"bbox": [x1, y1, x2 - x1, y2 - y1], "score": box["confidence"]}
-                    )
+                    yield image | {
+                        "category_id": numbers.get(plain(box["label"]), 1),
+                        "label": box["label"],
+                        "bbox": [x1, y1, x2 - x1, y2 - y1],
+                        "score": box["confidence"],
+                    }
 
     def captions(self, target: Path) -> None:
         column = self._scored.record["identity"]["input"]["image"]

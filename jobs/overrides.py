@@ -126,7 +126,9 @@ def sweep_over(
             without_secrets(_bare(str(v))): f"{key}={v}" if typed else {key: v} for v in values
         }
     for key, listed in over.items():
-        options[key] = {str(value): {key: value} for value in islice(listed, MOST_CONFIGS + 1)}
+        options[key] = {
+            without_secrets(str(value)): {key: value} for value in islice(listed, MOST_CONFIGS + 1)
+        }
     swept = {key: values for key, values in options.items() if len(values) != 1}
     for key in swept.keys() & {"output.path", "executor", "executor.address", "input.shard"}:
         raise UsageError(f"{key} is the same for a whole sweep, and cannot be swept.")

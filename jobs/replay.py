@@ -63,7 +63,6 @@ def _as_recorded(run: Run, overrides: Sequence[Overrides]) -> tuple[Setup, Sourc
     record, given = run.record, {key for key, _, _ in assignments(overrides)}
     model, folder = record["model"], Path(record["working_folder"])
     pinned = {
-        "input.limit": None,
         "generation.json_schema": record["identity"]["generation"]["json_schema"],
     }
     if not given & {"model", "model.path"}:

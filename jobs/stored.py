@@ -48,7 +48,9 @@ def stored_config(run: Run, overrides: Iterable[Overrides] = (), **files: str | 
     record = run.record
     used = {"prompt.file": None, "prompt.text": record["identity"]["prompt"]["text"]}
     from_file = record["config"]["prompt"]["file"]
-    return compose(record["config"], used if from_file else {}, *overrides, **files).config
+    return compose(
+        record["config"], "input.limit=null", used if from_file else {}, *overrides, **files
+    ).config
 
 
 def reopen(path: AnyPath) -> ScoredRun:
@@ -70,10 +72,7 @@ class Sweep:
 
     def table(self) -> pa.Table:
         """A row for each config, the best first."""
-        try:
-            return read_table(self.path / "sweep.parquet")
-        except pa.ArrowException as error:
-            raise UsageError(f"Cannot read {self.path / 'sweep.parquet'}: {error}") from None
+        return read_table(self.path / "sweep.parquet")
 
     @property
     def record(self) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from mlx_batch.jobs.stored import ScoredRun, Sweep
 from mlx_batch.jobs.tasks import job_input, task_of
 from mlx_batch.pipeline.checkpoint.base import Checkpoint
 from mlx_batch.pipeline.dataset.slices import Source
-from mlx_batch.pipeline.errors import UsageError
+from mlx_batch.pipeline.errors import OtherRunError, UsageError
 from mlx_batch.pipeline.run.job import Job
 from mlx_batch.pipeline.run.setup import Setup
 from mlx_batch.pipeline.run.worker import Executor
@@ -48,7 +48,10 @@ def run_sweep(
             )
     _need_one(composed, errors)
     with showing_log():
-        sweep, metrics = Sweep(_folder(list(composed.values()))), dict[str, dict[str, Any]]()
+        sweep, metrics = (
+            Sweep(_folder(list(composed.values()), choices)),
+            dict[str, dict[str, Any]](),
+        )
         with closing(open_executor(next(iter(composed.values())).config)) as executor:
             jobs = _jobs(composed, sweep.path, executor, errors)
             _need_one(jobs, errors)
@@ -77,7 +80,8 @@ def _noting(errors: dict[str, Exception], *names: str) -> Iterator[None]:
         yield
     except Exception as error:  # Whatever stops one config must not stop the others.
         log.debug("%s failed.", ", ".join(names), exc_info=True)
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+        if full or isinstance(error, OtherRunError):
             raise
         errors.update(dict.fromkeys(names, error.with_traceback(None)))  # It would hold the model.
 
@@ -87,7 +91,7 @@ def _need_one(left: dict[str, Any], errors: dict[str, Exception]) -> None:
         raise next(iter(errors.values()))
 
 
-def _folder(composed: list[Composed]) -> AnyPath:
+def _folder(composed: list[Composed], choices: Sequence[Choice]) -> AnyPath:
     configs = [each.config for each in composed]
     # Not part of a run's identity, so they do not move the sweep either.
     apart = {
@@ -104,6 +108,11 @@ def _folder(composed: list[Composed]) -> AnyPath:
                 raise UsageError(
                     f"{path} has a {name}, and is no sweep's. Choose another output.path."
                 )
+    # A sweep may gain values. Its runs' identities then show whether it is the same in all else.
+    elif missing := {run.path.name for run in Sweep(path).runs()} - {each.name for each in choices}:
+        raise UsageError(
+            f"{path} holds another sweep, with {min(missing)}. Choose another output.path."
+        )
     return path
 
 

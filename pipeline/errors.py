@@ -1,4 +1,4 @@
-"""The two kinds of fault that are the user's to fix."""
+"""The kinds of fault that are the user's to fix."""
 
 import difflib
 import re
@@ -7,6 +7,10 @@ from collections.abc import Iterable
 
 class UsageError(Exception):
     """A bad config, input or model. It ends the run, with exit status 2."""
+
+
+class OtherRunError(UsageError):
+    """The folder holds a run with another identity."""
 
 
 class RowError(Exception):

@@ -16,6 +16,7 @@ class TrueObject(NamedTuple):
     label: str
     corners: Corners
     crowd: bool
+    fault: str | None = None  # Why its box cannot be read. Nothing then matches it.
 
 
 def texts(cell: Any, what: str) -> list[str]:
@@ -56,8 +57,11 @@ def true_objects(cell: Any, form: str) -> list[TrueObject] | None:
     for each in cell:
         if not isinstance(label := _first(each, _LABEL_KEYS), str):
             raise RowError(f"A true object's label must be text: {each!r:.100}.")
-        corners = _corners(_first(each, _BOX_KEYS), form)
-        objects.append(TrueObject(label, corners, bool(each.get("iscrowd"))))
+        try:
+            corners, fault = _corners(_first(each, _BOX_KEYS), form), None
+        except RowError as error:
+            corners, fault = (0, 0, 0, 0), str(error)
+        objects.append(TrueObject(label, corners, bool(each.get("iscrowd")), fault))
     return objects
 
 
@@ -67,7 +71,7 @@ def _first(values: dict[str, Any], keys: tuple[str, ...]) -> Any:
 
 def _decoded(cell: Any) -> Any:
     try:
-        return json.loads(cell) if isinstance(cell, str) else cell
+        return json.loads(cell.strip() or "null") if isinstance(cell, str) else cell
     except (ValueError, RecursionError):
         raise RowError(f"The truth is text, but not JSON: {cell!r:.100}.") from None
 

@@ -10,7 +10,7 @@ from bisect import bisect_left
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-_NUMBER = r"-?\d{1,12}(?:\.\d{0,24})?(?:[eE][-+]?\d{1,2})?"
+_NUMBER = r"-?(?:\d{1,12}(?:\.\d{0,24})?|\.\d{1,24})(?:[eE][-+]?\d{1,2})?"
 _ITEM = rf"""\s*+["']?{_NUMBER}["']?\s*+"""
 _POINT = rf"[(\[]{_ITEM},{_ITEM}[)\]]"
 _STRING = r""""(?:[^"\\\n]|\\.){0,999}+"|'(?:[^'\\\n]|\\.){0,999}+'"""
@@ -21,7 +21,8 @@ _PIECE = re.compile(
     rf"""|["'](?P<key>[^"'\n]{{1,80}}+)["']\s*+:\s*+(?P<value>{_STRING}|{_NUMBER})?"""
     r"|(?P<brace>[{}])"
 )
-_BOX_KEY = re.compile("box|coord|position|location|region")
+_BOX_KEY = re.compile(r"(?:^|[\W_]|bounding)b?box|coord|position|location|region")
+_NAME = re.compile(r"[\s\],;]*+(\w[\w\s'-]{0,60}?)[\s:\[]*")  # All that is between two boxes.
 _LABEL_KEYS = {"label", "name", "category", "class", "class_name", "object"}
 _SCORE_KEYS = {"score", "confidence"}
 
@@ -61,12 +62,15 @@ class _Scope:
 
 def find_boxes(text: str) -> list[Written]:
     boxes: list[Written] = []
-    scopes, at = [_Scope()], 0
+    _, _, answer = text.rpartition("</think>")  # What comes before may hold rejected drafts.
+    scopes, at = [_Scope()], len(text) - len(answer)
     while piece := _PIECE.search(text, at):
-        scope, at = scopes[-1], piece.end()
+        scope, before, at = scopes[-1], text[at : piece.start()], piece.end()
         if kind := "box" if piece["box"] else "bins" if piece["bins"] else None:
             numbers = list(map(float, re.findall(_NUMBER, piece[kind])))
             label = (piece["after"] or "").strip() or None
+            if piece["box"] and len(scopes) == 1 and (named := _NAME.fullmatch(before)):
+                scope.labels.append(_Note(piece.start() - 1, named[1]))
             boxes.append(Written(numbers, piece.span(kind), scope.key, label))
             scope.boxes.append(boxes[-1])
         elif piece["before"]:
@@ -88,8 +92,8 @@ def find_boxes(text: str) -> list[Written]:
         scope.close()
 
     # Where some are named as boxes, other numbers are an example in prose, a colour or the like.
-    if named := [box for box in boxes if _BOX_KEY.search((box.key or "").lower())]:
-        return named
+    if keyed := [box for box in boxes if _BOX_KEY.search((box.key or "").lower())]:
+        return keyed
     for box in boxes:
         box.label = box.label or box.key
     return boxes

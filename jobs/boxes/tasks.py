@@ -140,15 +140,21 @@ class Ground(BoxTask):
         cell = values[self.job.truth] if self.job.truth else None
         return cells.true_box(cell, item, str(self.job.truth_format))
 
-    def items(self, values: Mapping[str, Any]) -> list[dict[str, Any]]:
-        phrases = cells.texts(values[self.job.phrase], "phrase")
-        count = cells.box_count(values[self.job.truth]) if self.job.truth else 1
-        if count not in (1, len(phrases)):
-            raise RowError(f"The row has {len(phrases)} phrases, and {count} true boxes.")
-        return [
-            {self.job.phrase: phrase, "phrase": phrase, TRUTH: self.truth(values, item)}
-            for item, phrase in enumerate(phrases)
-        ]
+    def items(self, values: Mapping[str, Any]) -> list[dict[str, Any] | RowError]:
+        cell = values[self.job.phrase]
+        listed = cell if isinstance(cell, list) and cell else [cell]
+
+        def item(index: int) -> dict[str, Any] | RowError:
+            try:
+                phrase = cells.texts(listed[index], "phrase")[0]
+                count = cells.box_count(values[self.job.truth]) if self.job.truth else 1
+                if count not in (1, len(listed)):
+                    raise RowError(f"The row has {len(listed)} phrases, and {count} true boxes.")
+                return {self.job.phrase: phrase, "phrase": phrase, TRUTH: self.truth(values, index)}
+            except RowError as error:
+                return error
+
+        return list(map(item, range(len(listed))))
 
     def overlap(self, boxes: list[Box], truth: Corners) -> float:
         """Of the first box, as RefCOCO is scored."""
@@ -191,7 +197,7 @@ class Detect(BoxTask):
         asked = set(map(plain, labels))
         return [each for each in objects if plain(each.label) in asked]
 
-    def items(self, values: Mapping[str, Any]) -> list[dict[str, Any]]:
+    def items(self, values: Mapping[str, Any]) -> list[dict[str, Any] | RowError]:
         return [{"labels": self.labels(values), TRUTH: self.truth(values, 0)}]
 
     def overlap(self, boxes: list[Box], truth: list[cells.TrueObject]) -> float:

@@ -89,6 +89,8 @@ class Answers:
                     marked.labels = task.labels(values) if isinstance(task, Detect) else None
                     marked.truth = task.truth(values, marked.item)
                     marked.boxes = self._boxes(task, marked, piece.folder)
+                    if isinstance(task, Detect):
+                        marked.fault = next((t.fault for t in marked.truth or () if t.fault), None)
                 elif task.job.truth and values[task.job.truth] not in (None, [], ""):
                     marked.truth = truths.texts(values[task.job.truth], "references")
             except RowError as error:

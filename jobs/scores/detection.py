@@ -27,35 +27,47 @@ class Detections:
         # By label, six numbers for each box: its answer, corners, and crowd flag or confidence.
         self._true: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
         self._found: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
-        self._answers = self.unknown_labels = 0
+        self._order: list[tuple[int, str]] = []
+        self.unknown_labels = 0
 
-    def add(self, boxes: list[Box], truth: list[TrueObject], labels: Sequence[str] | None) -> None:
+    def add(
+        self,
+        boxes: list[Box],
+        truth: list[TrueObject],
+        labels: Sequence[str] | None,
+        name: object = None,
+    ) -> None:
+        answer, name = len(self._order), "" if name is None else str(name)
+        self._order.append((len(name), name) if name.isdecimal() else (0, name))
         asked = None if labels is None else set(map(plain, labels))
         for each in truth:
-            self._true[plain(each.label)].extend((self._answers, *each.corners, each.crowd))
+            self._true[plain(each.label)].extend((answer, *each.corners, each.crowd))
         for box in boxes:
             label = plain(box["label"])
             if label and (asked is None or label in asked):
-                self._found[label].extend((self._answers, *corners(box), box["confidence"]))
+                self._found[label].extend((answer, *corners(box), box["confidence"]))
             else:
                 self.unknown_labels += 1
-        self._answers += 1
 
     def score(self, bootstrap: Bootstrap) -> dict[str, Estimate]:
         """Label by label, as the library would otherwise try every label on every image."""
         boxes = sum(map(len, self._found.values())) // 6
         weights = bootstrap.weights[1 : 1 + max(_LEAST_RESAMPLES, _BUDGET // max(boxes, 1))]
-        estimates = {}
+        # COCO gives a tie in confidence to the lower image id, whatever the order of the rows.
+        by_id = sorted(range(len(self._order)), key=self._order.__getitem__)
+        ranks, groups, estimates = np.argsort(by_id), bootstrap.groups[by_id], {}
         for suffix in "", "_conf1":
             by_label = []
             for label, listed in self._true.items():
                 true, found = (np.array(a).reshape(-1, 6) for a in (listed, self._found[label]))
+                for each in true, found:
+                    each[:, 0] = ranks[each[:, 0].astype(int)]
                 if suffix:
                     found[:, 5] = 1
                 if not true[:, 5].all():
                     evaluation = _evaluated(true, found)
                     own = evaluation.eval["precision"].mean(axis=1).reshape(1, -1)
-                    by_label.append(np.vstack([own, _resampled(evaluation, bootstrap, weights)]))
+                    by_label.append(np.vstack([own, _resampled(evaluation, groups, weights)]))
             for name, thresholds in _THRESHOLDS.items() if by_label else ():
                 values = np.array(by_label)[:, :, thresholds].mean(axis=2)  # NaN: no true box.
                 means = np.ma.masked_invalid(values).mean(axis=0).filled(np.nan)
@@ -86,10 +98,10 @@ def _evaluated(true: HostArray, found: HostArray) -> Any:
     return evaluation
 
 
-def _resampled(evaluation: Any, bootstrap: Bootstrap, weights: HostArray) -> HostArray:
+def _resampled(evaluation: Any, groups: HostArray, weights: HostArray) -> HostArray:
     """[resamples, thresholds]: the AP if each image were there as often as its weight says."""
     images, levels = evaluation.evalImgs, evaluation.params.recThrs
-    groups = bootstrap.groups[[image["image_id"] for image in images]]
+    groups = groups[[image["image_id"] for image in images]]
     positives = weights[:, groups] @ [np.sum(image["gtIgnore"] == 0) for image in images]
     order = np.argsort([-score for image in images for score in image["dtScores"]], kind="stable")
     counted = ~np.hstack([image["dtIgnore"] for image in images])[:, order]

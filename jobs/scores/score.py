@@ -58,11 +58,15 @@ def score(answers: Answers) -> Scores:
         missed = marked.fault or marked.boxes is None
         overlaps.append(0 if missed else task.overlap(marked.boxes or [], marked.truth))
         if isinstance(task, Detect):
-            detections.add(marked.boxes or [], marked.truth or [], marked.labels)
+            detections.add(
+                marked.boxes or [], marked.truth or [], marked.labels, marked.values.get(".id")
+            )
 
     if faults:
         log.warning(
-            "%d rows cannot be scored, and count as misses. In %s", counts["unreadable"], *faults
+            "%d rows have a truth or size that cannot be read, which counts as a miss. In %s",
+            counts["unreadable"],
+            *faults,
         )
     if resized and task.job.truth:
         log.warning("The true boxes may be for images of another size: %s", *resized)
@@ -89,7 +93,9 @@ def score(answers: Answers) -> Scores:
 def _other_size(marked: Marked) -> list[str]:
     stated = marked.values.get("width"), marked.values.get("height")
     seen = marked.values.get(".image_width"), marked.values.get(".image_height")
-    if None in (*stated, *seen) or stated == seen:
+    if None in (*stated, *seen) or [str(side).removesuffix(".0") for side in stated] == list(
+        map(str, seen)
+    ):
         return []
     return [
         "row {} says {} x {}, and its upright image is {} x {}.".format(marked.row, *stated, *seen)

@@ -102,9 +102,11 @@ def find_image(item: Any, folder: AnyPath, *, allow_urls: bool) -> bytes | str |
             raise RowError("The image is a URL. To fetch such images, set input.allow_urls=true.")
         return item.strip()
     if isinstance(folder, RemotePath):
-        return folder / item.removeprefix(f"{folder.scheme}://{folder.key}/")
+        item = item.removeprefix(f"{folder.scheme}://{folder.key}/")
     if re.match(r"\w+://", item):
-        raise RowError("The image is not local. Give its folder as input.image_folder.")
+        raise RowError("The image is elsewhere. Give a folder that holds it as input.image_folder.")
+    if isinstance(folder, RemotePath):
+        return folder / str(item)
     return within_limit(_read_file(item, folder))
 
 

@@ -59,7 +59,8 @@ def _add(content: Any, rows: dict[Any, dict[str, Any]], names: dict[int, str]) -
     for image in content["images"]:
         size = {side: image.get(side) for side in ("width", "height")}
         row = rows.setdefault(
-            image["id"], {"id": str(image["id"]), "image": image["file_name"], **size}
+            image["id"],
+            {"id": str(image["id"]).removesuffix(".0"), "image": image["file_name"], **size},
         )
         if row["image"] != image["file_name"]:
             raise ValueError(

@@ -44,4 +44,5 @@ def open_images(sizes: Mapping[AnyPath, int | None], roots: Sequence[AnyPath]) -
             digest.update(f"{name}\0{size}\0".encode())
         except UnicodeEncodeError:
             raise UsageError(f"The name {os.fsencode(name)!r} is not UTF-8. Rename it.") from None
-    return source_of(pa.table([ids, ids], schema=_SCHEMA), str(root), digest.hexdigest(), root)
+    source = source_of(pa.table([ids, ids], schema=_SCHEMA), str(root), digest.hexdigest(), root)
+    return replace(source, listing=hashlib.sha256(repr((common, ids)).encode()).hexdigest())

@@ -26,8 +26,12 @@ def opened(path: AnyPath) -> Iterator[pq.ParquetFile]:
 
 
 def read_table(path: AnyPath, columns: list[str] | None = None) -> pa.Table:
-    with opened(path) as file:
-        return file.read(columns, use_threads=False)
+    """One of a run's own files."""
+    try:
+        with opened(path) as file:
+            return file.read(columns, use_threads=False)
+    except pa.ArrowInvalid as error:
+        raise UsageError(f"{path} is damaged. Delete it, and run again: {error}") from None
 
 
 def open_parquet(paths: list[AnyPath], images: AnyPath | None) -> Source:

@@ -32,6 +32,7 @@ class Row:
     values: dict[str, Any]  # The columns that the prompt and the task use.
     image_cell: Any
     messages_cell: Any
+    carried_cells: list[Any]  # So that a change to one of them is noticed.
     folder: AnyPath
     fault: str | None  # Why a cell could not be read, if one could not.
 
@@ -102,11 +103,18 @@ class Columns:
             images = _python_values(batch, self.image, faults)
             messages = _python_values(batch, self.messages, faults)
             carried = self._carried_table(batch, images, messages)
+            kept = [_python_values(carried, name, {}) for name in carried.column_names]
             for offset, row in enumerate(range(piece.start, piece.start + len(batch))):
                 origin = Origin(row, _as_id(ids[offset] if self.id else row), carried, offset)
                 own = {name: column[offset] for name, column in values.items()}
                 yield Row(
-                    origin, own, images[offset], messages[offset], piece.folder, faults.get(offset)
+                    origin,
+                    own,
+                    images[offset],
+                    messages[offset],
+                    [column[offset] for column in kept],
+                    piece.folder,
+                    faults.get(offset),
                 )
 
     def _carried_table(

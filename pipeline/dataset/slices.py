@@ -46,6 +46,8 @@ class Source:
     rows: int
     fingerprint: str
     read: Callable[[Wanted], Iterator[Slice]]
+    # Of a folder: its place and its files' names. It stays the same when an image is repaired.
+    listing: str | None = None
 
     def slices(self, rows: range | None = None) -> Iterator[Slice]:
         return self.read(Wanted([range(self.rows) if rows is None else rows]))

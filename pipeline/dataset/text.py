@@ -43,12 +43,21 @@ def open_text(paths: list[AnyPath], images: AnyPath | None) -> Source:
 
 
 def _widened(kind: pa.DataType | None, values: list[Any]) -> pa.DataType | None:
+    """Where some cells are lists, a single value stands for a list of one."""
+    if kind is None:
+        return None
+    if pa.types.is_list(kind) or any(isinstance(value, list) for value in values):
+        kind, values = kind if pa.types.is_list(kind) else pa.list_(kind), _as_lists(values)
     try:
         both = [pa.schema({"a": each}) for each in (kind, pa.array(values).type)]
         found = pa.unify_schemas(both, promote_options="permissive")[0].type
     except _MISFITS:
         return None
     return None if "struct<>" in str(found) else found  # Parquet cannot hold that.
+
+
+def _as_lists(values: list[Any]) -> list[Any]:
+    return [value if value is None or isinstance(value, list) else [value] for value in values]
 
 
 def _read(
@@ -72,7 +81,7 @@ def _column(values: list[Any], kind: pa.DataType) -> pa.Array:
             v if v is None or isinstance(v, str) else json.dumps(v, ensure_ascii=False)
             for v in values
         ]
-    return pa.array(values, kind)
+    return pa.array(_as_lists(values) if pa.types.is_list(kind) else values, kind)
 
 
 def _batches(path: AnyPath, names: dict[str, None]) -> Iterator[list[Record]]:
@@ -142,7 +151,8 @@ def _csv_records(lines: _Lines, names: dict[str, None]) -> Iterator[Record]:
             any(cells[len(names) :]) and not any(columns[len(names) :])
         ):
             raise ValueError(
-                f"it has more cells than the header. Put quotes around text with a '{delimiter}'"
+                f"it has more cells than the header, which must be the first line. Text with a "
+                f"'{delimiter}' needs quotes"
             )
         record: Record = dict.fromkeys(names, "") | {
             n: c for n, c in zip(columns, cells, strict=False) if n

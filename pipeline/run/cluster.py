@@ -29,7 +29,7 @@ from mlx_batch.pipeline.run.task import Task
 from mlx_batch.pipeline.run.worker import Usage, Worker
 
 log = logging.getLogger(__name__)
-_RESTARTS = 3
+_RESTARTS, _WAIT_SECONDS = 3, 60
 _CHUNK_SECONDS, _MOST_CHUNK_BYTES = 5, 64 << 20
 _NO_COLUMNS = pa.table({})
 
@@ -122,8 +122,17 @@ class Cluster:
 
     def device(self, config: Config) -> Device:
         """The commonest, so that the same cluster always gives a run the same identity."""
+        asked = {actor.device.remote(config): actor for actor in self._actors}
+        while not (
+            ready := self._ray.wait(list(asked), num_returns=len(asked), timeout=_WAIT_SECONDS)[0]
+        ):
+            log.info("Waiting for a Ray node to be free.")
+        for actor in (actor for answer, actor in asked.items() if answer not in ready):
+            log.warning("A Ray node is left out, as other work holds it.")
+            self._actors.remove(actor)
+            self._ray.kill(actor)
         try:
-            devices: list[Device] = self._ray.get([a.device.remote(config) for a in self._actors])
+            devices: list[Device] = self._ray.get(ready)
         except self._ray.exceptions.RayError as error:
             raise UsageError(f"A Ray node cannot run mlx-batch: {_cause(error)}") from None
         kinds = Counter((device.name, device.kernels) for device in devices)

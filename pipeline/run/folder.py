@@ -57,7 +57,7 @@ class Run:
 
     def parts(self, rows: range | None = None) -> list[AnyPath]:
         """All, or those that begin within some rows."""
-        found: list[AnyPath] = [*(self.path / "results").glob("part-*.parquet")]
+        found: list[AnyPath] = [*(self.path / "results").glob(f"part-{'[0-9]' * 12}.parquet")]
         found.sort(key=str)
         return [path for path in found if rows is None or int(path.name[5:-8]) in rows]
 

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from mlx_batch.pipeline.dataset.slices import Source
-from mlx_batch.pipeline.errors import UsageError
+from mlx_batch.pipeline.errors import OtherRunError, UsageError
 from mlx_batch.pipeline.run.folder import Run
 from mlx_batch.pipeline.run.layout import Layout
 from mlx_batch.pipeline.run.record import differences, make_record
@@ -45,12 +45,17 @@ class Job:
                 raise UsageError(f"output.path: {existing} is not a folder that can be written to.")
         elif path.scheme != "s3":
             raise UsageError(f"output.path: {path} is neither a local folder nor on S3.")
+        elif not (bucket := path / "/".join([".."] * (len(path.key.parts) - 1))).exists():
+            raise UsageError(f"output.path: there is no bucket {bucket}.")
         # Looked for before run.json, which another shard writes first.
         found = [n for n in ("metrics.json", "report.html", "sweep.parquet") if (path / n).exists()]
         found += ["results"] * any((path / "results").glob("*"))
         if self.run.exists:
-            if changes := list(differences(self.run.record["identity"], self.record["identity"])):
-                raise UsageError(f"{path} holds another run: {'; '.join(changes)}. {advice}")
+            stored, own = self.run.record, self.record
+            if self.source.listing and self.source.listing == stored["input"]["listing"]:
+                stored["identity"]["input"]["hash"] = self.source.fingerprint  # Rows are checked.
+            if changes := list(differences(stored["identity"], own["identity"])):
+                raise OtherRunError(f"{path} holds another run: {'; '.join(changes)}. {advice}")
             return self.run.layout
         if found:
             raise UsageError(f"{path} has {found[0]}, but no run.json. {advice}")

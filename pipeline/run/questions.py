@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -67,35 +68,34 @@ class Reader:
             yield from self._of_row(row, job)
 
     def _of_row(self, row: Row, job: int) -> Iterator[Question]:
-        def question(item: int, content: object, **rest: Any) -> Question:
-            asked = repr((row.origin.id, items[item], content))
-            digest, key = hashlib.sha256(asked.encode()), RowKey(row.origin.row, item, job)
-            return Question(
-                key, len(items), row.origin, digest.hexdigest()[:16], items[item], **rest
-            )
-
-        items: list[dict[str, Any]] = [{}]
         try:
             if row.fault:
                 raise RowError(row.fault)
             items = self._task.items(row.values)
         except RowError as error:
-            yield question(0, str(error), error=str(error))
-            return
-        allow_urls = self._config.input.allow_urls
+            items = [error]
+        find = partial(
+            cells.find_image, folder=row.folder, allow_urls=self._config.input.allow_urls
+        )
         pictures: tuple[Picture, ...] = ()  # Every item of a row has the same.
-        for item, values in enumerate(items):
+        for item, given in enumerate(items):
+            values, messages, fault = {}, list[Message](), None
             try:
-                messages, images = self._conversation(row, row.values | values)
-                pictures = pictures or tuple(
-                    Picture.of(cells.find_image(i, row.folder, allow_urls=allow_urls))
-                    for i in images
-                )
+                if isinstance(given, RowError):
+                    raise given
+                messages, images = self._conversation(row, row.values | (values := given))
+                pictures = pictures or tuple(map(Picture.of, map(find, images)))
             except RowError as error:
-                yield question(item, str(error), error=str(error))
-            else:
-                content = [(each.role, each.parts) for each in messages], [p.key for p in pictures]
-                yield question(item, content, messages=tuple(messages), pictures=pictures)
+                fault = str(error)
+            own = () if fault else pictures
+            asked = fault or ([(each.role, each.parts) for each in messages], [p.key for p in own])
+            digest = hashlib.sha256(
+                repr((row.origin.id, row.carried_cells, values, asked)).encode()
+            )
+            key, input_hash = RowKey(row.origin.row, item, job), digest.hexdigest()[:16]
+            yield Question(
+                key, len(items), row.origin, input_hash, values, tuple(messages), own, fault
+            )
 
     def _conversation(self, row: Row, values: Mapping[str, Any]) -> tuple[list[Message], list[Any]]:
         """The turns, and the cell of each image in them."""

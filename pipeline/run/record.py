@@ -47,12 +47,13 @@ def make_record(setup: Setup, source: Source, warnings: Sequence[str]) -> dict[s
     schema = setup.grammar and json.dumps(setup.grammar.schema)  # Its keys' order matters.
     # All that can change a stored row.
     # Batch settings, n_ctx and input.limit cannot change an answer.
-    identity = {
+    identity: dict[str, Any] = {
         "job": setup.task.identity,
         **engine_identity(setup),
         "input": {
             "hash": source.fingerprint,
             "image": columns.image,
+            "image_folder": config["input"]["image_folder"],
             "id": columns.id,
             "messages": columns.messages,
         },
@@ -65,9 +66,10 @@ def make_record(setup: Setup, source: Source, warnings: Sequence[str]) -> dict[s
         "sampler": config["sampler"],
         "generation": config["generation"] | {"json_schema": schema},
     }
+    named_by = identity["input"] | {"hash": source.listing or source.fingerprint}
     return {
         "format_version": FORMAT_VERSION,
-        "id": _hash(json.dumps(identity, sort_keys=True)),
+        "id": _hash(json.dumps(identity | {"input": named_by}, sort_keys=True)),
         "identity": identity,
         "config": config,
         "model": {
@@ -78,7 +80,7 @@ def make_record(setup: Setup, source: Source, warnings: Sequence[str]) -> dict[s
             if config["model"]["chat_template"]
             else None,
         },
-        "input": {"rows": source.rows, "hash": source.fingerprint},
+        "input": {"rows": source.rows, "hash": source.fingerprint, "listing": source.listing},
         "working_folder": str(Path.cwd()),  # The config's relative paths start here.
         "engine": setup.in_force(),
         "device": {"kind": device.kind, "name": device.name, "platform": platform.platform()},

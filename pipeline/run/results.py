@@ -33,6 +33,7 @@ class Result:
     input_hash: str
     answer: Answer
     added: Mapping[str, Any]  # By the task.
+    unread: bool  # Its input could not be read, which says nothing against an earlier answer.
 
 
 class ResultsFormat:

@@ -7,13 +7,14 @@ from typing import Any, ClassVar, Self
 import pyarrow as pa
 
 from mlx_batch.pipeline.config import JobConfig
+from mlx_batch.pipeline.errors import RowError
 from mlx_batch.pipeline.preprocess.processors import Sizes
 
 
 @dataclass(frozen=True, slots=True)
 class Reply:
     text: str | None  # None if the row failed.
-    values: Mapping[str, Any]  # What `Task.items` gave for this question; empty if it raised.
+    values: Mapping[str, Any]  # What `Task.items` gave for this question; empty for an error.
     sizes: Sizes | None  # Of the first image.
     # The geometric mean of the probabilities of the tokens that wrote text[start:stop].
     probability: Callable[[int, int], float]
@@ -56,8 +57,8 @@ class Task:
         """With the defaults that depend on the model's `model_type`."""
         return self
 
-    def items(self, values: Mapping[str, Any]) -> list[dict[str, Any]]:
-        """For each question of a row, values to put over the row's own. It may raise RowError."""
+    def items(self, values: Mapping[str, Any]) -> list[dict[str, Any] | RowError]:
+        """For each question of a row: values to put over its own, or why it cannot be asked."""
         return [{}]
 
     def read(self, reply: Reply) -> dict[str, Any]:

@@ -113,4 +113,6 @@ def _result(setup: Setup, question: Question, found: Answer) -> Result:
         return math.exp(math.fsum(logprobs) / max(len(logprobs), 1))
 
     added = setup.task.read(Reply(found.text, question.values, question.sizes, probability))
-    return Result(question.key, question.origin, question.input_hash, found, added)
+    return Result(
+        question.key, question.origin, question.input_hash, found, added, bool(question.error)
+    )

@@ -17,6 +17,7 @@ from mlx_batch.pipeline.run.results import Result, take_rows
 from mlx_batch.pipeline.storage import replacing
 
 SAVE_SECONDS = 5.0
+_STATE = ["row", "item", "input_hash", "error"]
 _MOST_UNSAVED = 8192  # Each holds on to its slice of the input.
 
 
@@ -24,9 +25,8 @@ _MOST_UNSAVED = 8192  # Each holds on to its slice of the input.
 def writing(job: Job) -> Iterator["Writer"]:
     """Hold the job's rows. They are saved on the way out, whatever the cause."""
     (job.run.path / "results").mkdir(parents=True, exist_ok=True)
-    with claim(
-        job.run.path, job.claimed or range(job.rows == 0 and not job.setup.config.input.shard)
-    ) as renew:
+    empty_input = not job.rows and not job.setup.config.input.shard  # Its file is still written.
+    with claim(job.run.path, range(1) if empty_input else job.claimed) as renew:
         if job.checked_layout() != job.layout:
             raise UsageError(f"Another process has just made {job.run.path}. Try again.")
         job.run.write_json("run.json", job.record)
@@ -45,7 +45,7 @@ def writing(job: Job) -> Iterator["Writer"]:
 class Writer:
     def __init__(self, job: Job, renew: Callable[[], None]) -> None:
         self._run, self._layout, self._form = job.run, job.layout, job.setup.results_format
-        self._renew, self._files = renew, threading.Lock()
+        self._job, self._renew, self._files = job, renew, threading.Lock()
         self._unsaved: list[Result] = []
         self._fault: Exception | None = None
         self._stored_part, self._stored = -1, dict[tuple[int, int], tuple[str, bool]]()
@@ -57,11 +57,7 @@ class Writer:
         """The input hash of a row that an earlier run finished, and whether it failed."""
         if self._stored_part != (part := self._layout.part_of(key.row)):
             with self._files:
-                rows = self._read(part, ["row", "item", "input_hash", "error"]).to_pylist()
-            self._stored_part = part
-            self._stored = {
-                (r["row"], r["item"]): (r["input_hash"], bool(r["error"])) for r in rows
-            }
+                self._stored_part, self._stored = part, _states(self._read(part, _STATE))
         return self._stored.get(key[:2])
 
     def add(self, result: Result) -> None:
@@ -79,11 +75,16 @@ class Writer:
     def save(self) -> None:
         with self._files:
             self._renew()
+            if self._unsaved:  # Shards that start together can each have found the folder empty.
+                self._job.checked_layout()
             results, by_part = self._unsaved[:], defaultdict(list)
             for result in results:
                 by_part[self._layout.part_of(result.key.row)].append(result)
             for part, own in by_part.items():
-                self._write(part, _merged(self._read(part), self._form.table(own)))
+                old = self._read(part)
+                answered = {key for key, (_, failed) in _states(old).items() if not failed}
+                if new := [r for r in own if not (r.unread and r.key[:2] in answered)]:
+                    self._write(part, _merged(old, self._form.table(new)))
             del self._unsaved[: len(results)]
             self._fault = None
 
@@ -95,6 +96,11 @@ class Writer:
         # Not in results/, where readers would find it. What a kill leaves is used again.
         with replacing(self._run.part(part), self._run.path / f".unfinished-{part}") as file:
             pq.write_table(table, file, compression="zstd")
+
+
+def _states(table: pa.Table) -> dict[tuple[int, int], tuple[str, bool]]:
+    rows = table.select(_STATE).to_pylist()
+    return {(r["row"], r["item"]): (r["input_hash"], bool(r["error"])) for r in rows}
 
 
 def _merged(old: pa.Table, new: pa.Table) -> pa.Table:

@@ -82,10 +82,11 @@ def test_resuming_and_scoring_again(command, ground):
 
 def test_stream_gives_a_row_for_each_phrase(trained):
     (image, boxes), *_ = scenes()
-    batch = pa.record_batch({"image": [encoded(image)] * 2, "phrase": [list(boxes), []]})
+    batch = pa.record_batch({"image": [encoded(image)] * 2, "phrase": [list(boxes), ["", "red"]]})
     for found in mlx_batch.stream([batch, batch], "job=ground", *trained):
-        assert found["item"].to_pylist() == [0, 1, 0]
-        assert found["finish_reason"].to_pylist() == ["stop", "stop", "error"]
+        assert found["item"].to_pylist() == [0, 1, 0, 1]
+        assert found["finish_reason"].to_pylist()[:3] == ["stop", "stop", "error"]
+        assert found["error"][3].as_py() is None
 
 
 @pytest.mark.parametrize("layout", ["refcoco", "refcoco_jxu124"])

@@ -69,6 +69,13 @@ def test_a_truth_that_cannot_be_read_is_a_counted_miss(caplog):
     assert "row 1: A true box must be four numbers" in caplog.text
 
 
+def test_a_true_object_whose_box_cannot_be_read_is_missed():
+    objects = [{"label": "a", "bbox": [0, 0, 9, 9]}, {"label": "a", "bbox": [5, 5, -1, 2]}]
+    row = {"text": ['{"a": [0, 0, 9, 9]}'], "objects": [objects]}
+    found = scored(row, "+experiment=coco_detect", "job.convention=pixels")
+    assert (found["ap"], found["unreadable"]) == (pytest.approx(51 / 101), 1)
+
+
 def test_an_interval_has_the_binomial_spread_and_pairs_cancel():
     right = np.random.default_rng(0).random(20_000) < 0.3
     one, other = (
@@ -98,7 +105,9 @@ def test_cocos_published_detections(shared):
     rows = {"text": [json.dumps(found[i]) for i in ids], "objects": [truth[i] for i in ids]}
     scores = scored(rows, "+experiment=coco_detect", "job.convention=pixels")
     assert [round(scores[name], 4) for name in ("ap", "ap50", "ap75")] == [0.5046, 0.697, 0.573]
-    assert scores["ap_conf1"] != scores["ap"]
+    backwards = {name: column[::-1] for name, column in (rows | {"id": ids}).items()}
+    again = scored(backwards, "+experiment=coco_detect", "job.convention=pixels")
+    assert again["ap_conf1"] == pytest.approx(scores["ap_conf1"]) != scores["ap"]
     assert scores["intervals"]["ap"][0] < scores["ap"] < scores["intervals"]["ap"][1]
 
 

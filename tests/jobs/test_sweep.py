@@ -83,6 +83,7 @@ def test_the_ranking_and_running_again(command, source, tiny):
     ]
     assert mlx_batch.score("out").keys() == {row["folder"] for row in before}
     assert command("run", *job, "sampler.seed=1").status == 2
+    assert "holds another sweep" in command("run", "-m", source, "sampler.seed=1,2").err
     assert "no run.json" in command("run", source).err
 
 

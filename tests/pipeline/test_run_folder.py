@@ -131,3 +131,45 @@ def test_default_folders_are_named_by_identity(command, job):
     for change in "engine.n_batch=9", "engine.n_batch=10", "sampler.seed=1":
         command("run", *job, "output.path=null", "input.limit=1", change)
     assert len(list(Path("outputs").glob("generate-*"))) == 2
+
+
+def test_a_repaired_image_runs_again_but_another_folder_is_refused(command):
+    for folder in "photos", "others":
+        Path(folder).mkdir()
+        Path(folder, "a.png").write_bytes(png())
+        Path(folder, "b.png").write_bytes(png()[: len(folder) + ord(folder[0])])
+    assert command("run", "input.path=photos").status == 3
+    assert command("run", "input.path=others").status == 2
+    Path("photos/b.png").write_bytes(png())
+    assert (command("run", "input.path=photos").status, read("metrics.json")["resumed_rows"]) == (
+        0,
+        1,
+    )
+
+
+def test_a_fetch_that_fails_leaves_an_answer_alone(command, serve):
+    server = serve(lambda request: (200, {}, png()) if request.path == "/m" else (404, {}, b""))
+    for name in "mn":
+        urls = [f"{server}/{each}" for each in ("a", name, "z")]
+        command(
+            "run",
+            write_parquet("a.parquet", {"image": urls}, compression=None),
+            "input.allow_urls=true",
+        )
+    assert (read("metrics.json")["resumed_rows"], results()[1]["error"]) == (2, None)
+
+
+def test_a_change_that_the_footer_misses_is_noticed(command):
+    for note in "mn":
+        source = write_parquet("a.parquet", {"image": [png()] * 3, "note": ["a", note, "z"]})
+        assert command("run", source).status == 0
+    assert (read("metrics.json")["resumed_rows"], results()[1]["note"]) == (2, "n")
+
+
+def test_a_damaged_part_is_named_and_a_stray_copy_is_ignored(command, job):
+    command("run", *job)
+    [part] = Path("out/results").iterdir()
+    shutil.copy(part, part.with_stem(f"{part.stem} (1)"))
+    assert (command("run", *job).status, read("metrics.json")["rows"]) == (0, 9)
+    part.write_bytes(part.read_bytes()[:99])
+    assert f"{part} is damaged" in command("run", *job).err

@@ -71,6 +71,12 @@ def test_json_lines_whose_keys_and_types_differ():
     assert last == {"a": 1.5, "b": "[1]", "c": "{}", "d": "cut \ufffd"}
 
 
+def test_a_single_value_among_lists_is_a_list_of_one():
+    rows = [{"a": "x"}] * 300 + [{"a": ["y", "z"]}, {}] + [{"a": "x"}] * 300
+    found = read("a.jsonl", "\n".join(map(json.dumps, rows)))
+    assert [found[i]["a"] for i in (0, 300, 301, 601)] == [["x"], ["y", "z"], None, ["x"]]
+
+
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
