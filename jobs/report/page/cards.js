@@ -42,7 +42,7 @@ function pictures(card) {
   const frames = card.images.map((key) =>
     el("div", { class: "frame", style: `--aspect:${data.images[key].aspect}` },
       el("img", { src: data.images[key].url, alt: "" }),
-      card.size[0] && [...boxes(card.trueBoxes, "true", card.size), ...boxes(card.boxes, "found", card.size)]));
+      card.size[0] && [...boxes(card.boxes, "found", card.size), ...boxes(card.trueBoxes, "true", card.size)]));
   const enlarge = (event) => {
     const dialog = el("dialog", { click: () => dialog.close(), close: () => dialog.remove() },
       event.currentTarget.cloneNode(true));
