@@ -27,6 +27,7 @@ os.environ.update(
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     RAY_USAGE_STATS_ENABLED="0",
 )
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # Two processes of tests share the cores.
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mlx_batch.pipeline.run import setup
+from mlx_batch.pipeline.run import worker
 from tests.conftest import results, write_parquet
 from tests.pictures import png
 
@@ -71,8 +71,10 @@ def test_a_large_image_is_the_same_however_it_is_split(preset, kernels):
 
 @pytest.mark.parametrize("free_bytes", [2**33, 3_000_000])
 def test_each_of_17_rows_can_use_all_of_n_ctx(preset, command, monkeypatch, caplog, free_bytes):
-    choose = setup.choose_device
-    monkeypatch.setattr(setup, "choose_device", lambda c: replace(choose(c), free_bytes=free_bytes))
+    choose = worker.choose_device
+    monkeypatch.setattr(
+        worker, "choose_device", lambda c: replace(choose(c), free_bytes=free_bytes)
+    )
     caplog.set_level("INFO")
     job = "parallel_context", "mistral-gguf"
     [short], record, _ = preset(*job, {"prompt": ["a" * 700]})
@@ -91,8 +93,8 @@ def test_each_of_17_rows_can_use_all_of_n_ctx(preset, command, monkeypatch, capl
 
 
 def test_a_model_that_does_not_fit_is_refused(command, monkeypatch):
-    choose = setup.choose_device
-    monkeypatch.setattr(setup, "choose_device", lambda c: replace(choose(c), free_bytes=1000))
+    choose = worker.choose_device
+    monkeypatch.setattr(worker, "choose_device", lambda c: replace(choose(c), free_bytes=1000))
     status, _, err = command("run")
     assert (status, "The model needs" in err) == (2, True)
 
