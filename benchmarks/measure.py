@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 # A child's peak starts from its parent's, so the parent must be a small process.
@@ -17,10 +18,12 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 def measure(*overrides: str) -> dict:
     with tempfile.TemporaryDirectory() as folder:
         command = Path(sys.executable).with_name("mlx-batch"), "run", f"output.path={folder}/run"
+        began = time.perf_counter()
         done = subprocess.run(
             [sys.executable, "-c", _PARENT, *command, *overrides], capture_output=True, text=True
         )
         if done.returncode:
             raise SystemExit(done.stderr)
         peak = int(done.stdout) * (1 if sys.platform == "darwin" else 1024)
-        return json.loads(Path(folder, "run/metrics.json").read_text()) | {"peak_bytes": peak}
+        whole = {"peak_bytes": peak, "command_seconds": time.perf_counter() - began}
+        return json.loads(Path(folder, "run/metrics.json").read_text()) | whole

@@ -20,13 +20,14 @@ def write(path: Path, rows: int) -> None:
 
 
 def main() -> None:
-    print("| Rows | Seconds | Peak memory, MiB |\n|---|---|---|")
+    print("| Rows | Command, s | On the rows, s | Peak memory, MiB |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         model, data = gemma3().write(Path(folder, "model")), Path(folder, "rows.parquet")
         for rows in 2000, 20_000:
             write(data, rows)
             found = measure(f"model.path={model}", f"input.path={data}", "generation.max_tokens=4")
-            print(f"| {rows:,} | {found['seconds']:.1f} | {found['peak_bytes'] / 2**20:.0f} |")
+            times = f"{found['command_seconds']:.1f} | {found['seconds']:.1f}"
+            print(f"| {rows:,} | {times} | {found['peak_bytes'] / 2**20:.0f} |")
 
 
 if __name__ == "__main__":
