@@ -107,21 +107,17 @@ def score_path(
     if Sweep(path).exists:
         return {r.path.name: score_path(r.path, overrides, **files) for r in Sweep(path).runs()}
     with showing_log():
-        if Run(path).exists:
-            config = stored_config(Run(path), overrides, **files)
-            paths = Run(path).parts() or parquet_files(str(given))
+        images = None  # A run's results have their images' sizes.
+        if (stored := Run(path)).exists:
+            config = stored_config(stored, overrides, **files)
+            paths = stored.parts() or parquet_files(str(given))
         else:
             config, paths = compose(*overrides, **files).config, parquet_files(str(given))
+            images = locate(config.input.image_folder) if config.input.image_folder else None
         if not config.job.truth:
             log.warning("There is nothing to score against. Set job.truth to that column.")
-        images = (
-            locate(config.input.image_folder)
-            if config.input.image_folder and not Run(path).exists
-            else None
-        )
-        return score(
-            Answers(open_parquet(paths, images), config, _with_convention(config), reparse=True)
-        ).metrics()
+        source = open_parquet(paths, images)
+        return score(Answers(source, config, _with_convention(config), reparse=True)).metrics()
 
 
 def _with_convention(config: Config) -> Task:

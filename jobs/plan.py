@@ -38,10 +38,7 @@ def plan(composed: Composed) -> str:
     with showing_log():
         setup = Setup(config, task_of(config.job), source.schemas)
 
-    count, given = (
-        source.rows if config.input.limit is None else min(source.rows, config.input.limit),
-        config.input,
-    )
+    count, given = source.rows_within(config.input.limit), config.input
     share = range(*(count * each // given.shards for each in (given.shard, given.shard + 1)))
     rows, lengths, example = 0, array("i"), None
     misfits, unreadable = _Faults("Rows that will not fit"), _Faults("Rows that cannot be read")

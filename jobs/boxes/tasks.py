@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from mlx_batch.jobs.boxes import cells, conventions
 from mlx_batch.jobs.boxes.conventions import Corners
-from mlx_batch.jobs.boxes.parser import find_boxes
+from mlx_batch.jobs.boxes.parser import Written, find_boxes
 from mlx_batch.pipeline.dataset.rows import check_type
 from mlx_batch.pipeline.errors import RowError, UsageError
 from mlx_batch.pipeline.preprocess.processors import Sizes
@@ -81,7 +81,7 @@ class BoxTask(Task):
         if reply.text is not None:
             written = find_boxes(reply.text)
             confidences = [reply.probability(*each.span) for each in written]
-            boxes = self.boxes(reply.text, reply.sizes, reply.values.get("labels"), confidences)
+            boxes = self.boxes(written, reply.sizes, reply.values.get("labels"), confidences)
         sizes = dict(zip(SIZE_COLUMNS, reply.sizes, strict=True)) if reply.sizes else {}
         score = None
         if not reply.values or reply.values[TRUTH] is not None:
@@ -90,13 +90,13 @@ class BoxTask(Task):
 
     def boxes(
         self,
-        text: str,
+        found: Sequence[Written],
         sizes: Sizes | None,
         labels: Sequence[str] | None,
         confidences: Sequence[float] = (),
     ) -> list[Box]:
         """Without `confidences`, a box has the one that the answer gives it, or 1."""
-        found, convention = find_boxes(text), self.known.convention
+        convention = self.known.convention
         spellings = {plain(label): label for label in labels or ()}
         only = labels[0] if labels and len(spellings) == 1 else None
         if len(confidences) != len(found):

@@ -8,6 +8,7 @@ import pyarrow as pa
 from PIL import Image
 
 from mlx_batch.jobs.boxes import cells as truths
+from mlx_batch.jobs.boxes.parser import find_boxes
 from mlx_batch.jobs.boxes.tasks import SIZE_COLUMNS, Box, BoxTask, Detect
 from mlx_batch.pipeline.config import Config
 from mlx_batch.pipeline.dataset import cells
@@ -104,7 +105,7 @@ class Answers:
         needs_size = task.known.convention.frame != "original"
         sizes = self._sizes(marked.values, folder) if needs_size else None
         return task.boxes(
-            marked.text, sizes, marked.labels, [b["confidence"] for b in stored or ()]
+            find_boxes(marked.text), sizes, marked.labels, [b["confidence"] for b in stored or ()]
         )
 
     def _sizes(self, values: dict[str, Any], folder: AnyPath) -> Sizes:

@@ -58,7 +58,7 @@ def _round_vector(x: Any, centre: Any, size: int, out: Any) -> Any:
     scale = np.float32(math.sqrt(lane(simd.total(squares), 0)) / _LENGTH + 1e-30)
     for i in range(0, size, WIDTH):
         centred = load_until(x, i, size, 0.0) - load(centre, i)
-        simd.store_shorts(out, i, simd.fma(centred, np.float32(1) / scale, ROUNDER))
+        simd.store_low(out, i, simd.fma(centred, np.float32(1) / scale, ROUNDER))
     return scale
 
 
@@ -103,7 +103,7 @@ def _pack(
                 keys[head, token // COLUMNS, pair, token % COLUMNS] = words[pair]
             for i in range(0, size, WIDTH):
                 centred = load_until(_head(v, token, head), i, size, 0.0) - load(means, i)
-                simd.store_shorts(
+                simd.store_low(
                     at(shorts, 0), i, simd.fma(centred, load(at(inverses, 0), i), ROUNDER)
                 )
             for i in range(size):
@@ -126,7 +126,7 @@ def _weigh(scores: Any, key_scales: Any, scale: Any, tokens: int, padded: int, o
     peak, sums = simd.largest(peak), simd.splat(0.0)
     for i in range(0, padded, WIDTH):
         weights = simd.rough_exp2(simd.fma(load(scores, i) - peak, scale, _WEIGHT_BITS))
-        simd.store_shorts(out, i, weights + ROUNDER)
+        simd.store_low(out, i, weights + ROUNDER)
         sums = sums + weights
     return lane(simd.total(sums), 0)
 

@@ -119,7 +119,7 @@ def _round(x: Any, group: int, scale: Any, middle: int, out: Any, chunk_stride: 
     inverse, sums = np.float32(1) / scale, simd.splat(0.0)
     for chunk in range(group // WIDTH):
         rounded = simd.fma(load(x, chunk * WIDTH), inverse, ROUNDER)
-        simd.store_bytes(out, chunk * chunk_stride, rounded)
+        simd.store_low(out, chunk * chunk_stride, rounded)
         sums = sums + (rounded - ROUNDER)
     halves = simd.half_totals(sums)
     low, high = -middle * int(lane(halves, 0)), -middle * int(lane(halves, 2))

@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from mlx_batch.mlx_kernels.cpu.isa import I8, I16, I32, call, shuffle
+from mlx_batch.mlx_kernels.cpu.isa import I32, call, shuffle
 from mlx_batch.mlx_kernels.cpu.jit import Function, helper
 
 WIDTH = 16
@@ -124,23 +124,13 @@ def store(_: Any, pointer: Any, index: Any, value: Any) -> Any:
 
 
 @intrinsic
-def store_bytes(_: Any, pointer: Any, index: Any, value: Any) -> Any:
-    """Store each lane's low byte: its int8 value, if ROUNDER has been added."""
+def store_low(_: Any, pointer: Any, index: Any, value: Any) -> Any:
+    """Store each lane's low bits in the pointer's type: its integer, if ROUNDER has been added."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        low = builder.trunc(builder.bitcast(args[2], INTS), ir.VectorType(I8, WIDTH))
-        builder.store(low, pointer_to(builder, args[0], args[1], low.type), align=1)
-
-    return types.void(pointer, types.intp, vector), emit
-
-
-@intrinsic
-def store_shorts(_: Any, pointer: Any, index: Any, value: Any) -> Any:
-    """As `store_bytes`, for int16."""
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        low = builder.trunc(builder.bitcast(args[2], INTS), ir.VectorType(I16, WIDTH))
-        builder.store(low, pointer_to(builder, args[0], args[1], low.type), align=2)
+        kind = ir.VectorType(ir.IntType(pointer.dtype.bitwidth), WIDTH)
+        low = builder.trunc(builder.bitcast(args[2], INTS), kind)
+        builder.store(low, pointer_to(builder, args[0], args[1], kind), align=1)
 
     return types.void(pointer, types.intp, vector), emit
 

@@ -49,6 +49,9 @@ class Source:
     # Of a folder: its place and its files' names. It stays the same when an image is repaired.
     listing: str | None = None
 
+    def rows_within(self, limit: int | None) -> int:
+        return self.rows if limit is None else min(limit, self.rows)
+
     def slices(self, rows: range | None = None) -> Iterator[Slice]:
         return self.read(Wanted([range(self.rows) if rows is None else rows]))
 

@@ -22,9 +22,7 @@ class Job:
         self.record = make_record(setup, source, warnings)
         usual = f"outputs/{config.job.name}-{self.record['id']}"
         self.run = Run(path or locate(config.output.path or usual))
-        self.rows = (
-            source.rows if config.input.limit is None else min(config.input.limit, source.rows)
-        )
+        self.rows = source.rows_within(config.input.limit)
         self.layout = self.checked_layout()
         self.record["layout"] = asdict(self.layout)
         self.claimed = self.layout.share(self.rows, config.input.shard, config.input.shards)
