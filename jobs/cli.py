@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import gc
 import json
 import signal
 import sys
@@ -11,12 +12,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import mlx_batch
+from mlx_batch.pipeline.dataset.patterns import check_local
 from mlx_batch.pipeline.errors import UsageError
 
 if TYPE_CHECKING:
     from mlx_batch.jobs.compose import Composed
 
 _GROUPS = "job", "model", "sampler", "executor", "+experiment"
+_COLLECT_EVERY = 50_000  # New objects. At Python's own rate, a fifth of starting is collecting.
 _EXAMPLES = """\
 examples:
   mlx-batch run                                     caption the bundled sample
@@ -75,6 +78,7 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_intermixed_args(argv)
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    gc.set_threshold(_COLLECT_EVERY)
     try:
         return _dispatch(arguments)
     except UsageError as error:
@@ -123,6 +127,7 @@ def _dispatch(arguments: argparse.Namespace) -> int:
         display.show_ranking(swept)
         return 3 * any(row["error"] or row["errors"] for row in swept.table().to_pylist())
     composed = compose(overrides, **files)
+    check_local(composed.config.input.path)
 
     from mlx_batch.jobs import display, execute
 
@@ -132,6 +137,8 @@ def _dispatch(arguments: argparse.Namespace) -> int:
 
 
 def _plan(composed: "Composed") -> str:
+    check_local(composed.config.input.path)
+
     from mlx_batch.jobs.plan import plan
 
     return plan(composed)

@@ -9,9 +9,10 @@ from pathlib import Path
 from mlx_batch.pipeline.dataset.coco import open_coco
 from mlx_batch.pipeline.dataset.folder import IMAGE_SUFFIXES, open_images
 from mlx_batch.pipeline.dataset.parquet import PARQUET_SUFFIXES, open_parquet
+from mlx_batch.pipeline.dataset.patterns import matches, nothing_at
 from mlx_batch.pipeline.dataset.slices import Source
 from mlx_batch.pipeline.dataset.text import TEXT_SUFFIXES, open_text
-from mlx_batch.pipeline.errors import UsageError, without_secrets
+from mlx_batch.pipeline.errors import UsageError
 from mlx_batch.pipeline.storage import AnyPath, RemotePath, locate
 
 # A folder is read as the first of these that it holds.
@@ -63,10 +64,7 @@ def _listed(pattern: str, key: str) -> tuple[list[AnyPath], Sizes, bool]:
     except OSError as error:
         raise UsageError(f"{key}: cannot list {path}: {error}") from None
     if not roots:
-        hint = " A Hub dataset is hf://datasets/OWNER/NAME." * bool(
-            re.fullmatch(r"[\w-]+/[\w-]+", pattern)
-        )
-        raise UsageError(f"{key}: there is no file or folder {without_secrets(pattern)}.{hint}")
+        raise nothing_at(pattern, key)
     return (
         roots,
         files,
@@ -75,11 +73,9 @@ def _listed(pattern: str, key: str) -> tuple[list[AnyPath], Sizes, bool]:
 
 
 def _local(path: Path) -> tuple[list[AnyPath], Sizes]:
-    # A name that exists is not a glob, even if it has brackets in it.
-    names = [str(path)] if os.path.exists(path) else glob.glob(str(path), recursive=True)  # noqa: PTH110, PTH207
-    matches = sorted(Path(os.path.abspath(name)) for name in names)  # noqa: PTH100 (Keeps links.)
-    files = (file for each in matches for file in (_walk(each) if each.is_dir() else [each]))
-    return [each if each.is_dir() else each.parent for each in matches], dict.fromkeys(files)
+    found = sorted(Path(os.path.abspath(name)) for name in matches(path))  # noqa: PTH100 (Keeps links.)
+    files = (file for each in found for file in (_walk(each) if each.is_dir() else [each]))
+    return [each if each.is_dir() else each.parent for each in found], dict.fromkeys(files)
 
 
 def _walk(root: Path) -> list[Path]:

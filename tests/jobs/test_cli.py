@@ -114,9 +114,10 @@ def test_cfg_prints_the_config(command):
     assert printed["image"]["longest_edge"] == 512
 
 
-def test_help_and_config_errors_import_nothing_heavy():
+@pytest.mark.parametrize("wrong", ["wrong=1", "engine.n_ctx=x", "input.path=nowhere/*.parquet"])
+def test_help_and_config_errors_import_nothing_heavy(wrong):
     program = (
-        "import sys; from mlx_batch.jobs.cli import main; main(['run', 'wrong=1']);"
+        f"import sys; from mlx_batch.jobs.cli import main; assert main(['run', {wrong!r}]) == 2;"
         "print({'mlx', 'numba', 'numpy', 'pyarrow'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
