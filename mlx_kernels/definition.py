@@ -66,12 +66,16 @@ class MlxOps:
 
     xp: ModuleType = mx
     eager = False
+    tile_rows: int | None = None
 
     def __init__(self, *, gpu: bool, dtype: str, widen: bool = True) -> None:
         """widen: keep a format that MLX cannot hold exactly in 8 bits, rather than in floats."""
         self._widen = widen
         mx.set_default_device(mx.Device(mx.gpu if gpu else mx.cpu))
         self.dtype: mx.Dtype = getattr(mx, dtype)
+
+    def for_images(self) -> "MlxOps":
+        return self
 
     def array(self, values: HostArray) -> mx.array:
         return mx.array(values)

@@ -29,6 +29,7 @@ class AttentionLayout:
     slots: HostArray  # [tokens]: page * PAGE_TOKENS + offset, where the token's own key goes.
     key_starts: HostArray  # [tokens]: the first key that the token sees.
     key_stops: HostArray  # [tokens]: one past the last.
+    decoding: int = 0  # So many segments, the first, are each one token of an answer.
 
 
 class Ops(Protocol):
@@ -36,6 +37,12 @@ class Ops(Protocol):
 
     xp: ModuleType  # mlx.core or numpy, for the array functions that the two share.
     eager: bool  # Whether `host` costs no wait.
+    # If set, a token's result is free of its neighbours only in arrays of exactly so many rows.
+    # `linear` sees to that itself, most cheaply if it is given a multiple.
+    tile_rows: int | None
+
+    def for_images(self) -> "Ops":
+        """For an encoder, whose shapes depend on its one image alone."""
 
     def array(self, values: HostArray) -> Array:
         """Copy host values to the device, as they are."""
@@ -58,8 +65,8 @@ class Ops(Protocol):
     def tied_weights(self, table: Handle) -> Handle:
         """An embedding table as weights for `linear`, in the same memory where that can be."""
 
-    def embed(self, table: Handle, token_ids: HostArray) -> Array:
-        """Look up [tokens] ids, giving [tokens, width]."""
+    def embed(self, table: Handle, token_ids: Array) -> Array:
+        """Look up [tokens] ids, from the host or the device, giving [tokens, width]."""
 
     def replace_rows(self, x: Array, rows: HostArray, values: Array) -> Array:
         """Return x with x[rows] = values."""
@@ -115,6 +122,7 @@ class Ops(Protocol):
         """Store k and v [tokens, kv_heads, size], then attend with q [tokens, heads, size].
 
         Returns [tokens, heads * size]. With a cap, a scaled score s becomes cap * tanh(s / cap).
+        With `tile_rows`, tokens past the layout's are filler, whose results mean nothing.
         """
 
     def full_attention(self, q: Array, k: Array, v: Array, scale: float) -> Array:

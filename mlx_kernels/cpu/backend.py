@@ -20,11 +20,15 @@ class CpuOps:
 
     xp: ModuleType = np
     eager = True
+    tile_rows: int | None = None
 
     def __init__(self, *, int8: bool, threads: int) -> None:
         self.int8, self.threads = int8, threads
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
         self._scratch: dict[tuple[int, int], attention.Cache] = {}
+
+    def for_images(self) -> "CpuOps":
+        return self
 
     def array(self, values: HostArray) -> HostArray:
         return np.array(values, order="C")

@@ -19,6 +19,7 @@ class Encodings:
         self.seconds_by_image: OrderedDict[bytes, float] = OrderedDict()  # Of recent ones.
         self._ops, self._encoder, self._share = ops, encoder, share
         self._kept: OrderedDict[Hashable, Array] = OrderedDict()
+        self._latest: Array = None
 
     def get(self, row: RowKey, image: ImageInput) -> Array:
         """The encoder's result. The latest always stays, for a prompt's next piece."""
@@ -27,7 +28,11 @@ class Encodings:
             self._make_room()
             began = time.perf_counter()
             self._kept[key] = self._encoder(image.pixels)
-            self._ops.wait(self._kept[key])  # Or a pass would hold every image's activations.
+            self._ops.start(self._kept[key])
+            # The device always has an image to go on with, and never the activations of three.
+            if self._latest is not None:
+                self._ops.wait(self._latest)
+            self._latest = self._kept[key]
             self.seconds_by_image[image.key] = seconds = time.perf_counter() - began
             if len(self.seconds_by_image) > _MOST_TIMES:
                 self.seconds_by_image.popitem(last=False)

@@ -1,35 +1,23 @@
 """Runs the scheduler's steps: pack, forward, sample, and see who has finished."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
 from mlx_batch.mlx_kernels.ops import Array
-from mlx_batch.pipeline.config import SamplerConfig
 from mlx_batch.pipeline.engine.encodings import Encodings
 from mlx_batch.pipeline.engine.packing import pack
 from mlx_batch.pipeline.engine.request import Answer, Request, RowKey
-from mlx_batch.pipeline.engine.scheduler import Limits, Running, Scheduler
+from mlx_batch.pipeline.engine.sampling import Sampled, Sampling
+from mlx_batch.pipeline.engine.scheduler import Limits, Piece, Scheduler
 from mlx_batch.pipeline.engine.stopping import Stopper
 from mlx_batch.pipeline.models.architecture import Encoder
 from mlx_batch.pipeline.models.decoder import Decoder
-from mlx_batch.pipeline.sampler.chain import Draw, Sampler
-from mlx_batch.pipeline.sampler.grammar import allowed_tokens
-
-
-class _Sampled(NamedTuple):
-    """Rows with one sampler, and an array on the device for each thing that they will learn."""
-
-    rows: list[Running]
-    tokens: Array
-    logprobs: Array
-    states: Array | None
 
 
 class Engine:
-    """`add` requests while `scheduler.wants_more`, and `step` while `scheduler.busy`."""
+    """`add` requests while `scheduler.wants_more`, and `step` while `busy`."""
 
     def __init__(
         self, decoder: Decoder, encoder: Encoder | None, stopper: Stopper, limits: Limits
@@ -39,8 +27,13 @@ class Engine:
         self._cache = decoder.new_cache([kind.pages for kind in limits.caches])
         self._windows = [kind.window for kind in decoder.spec.kinds]
         self._encodings = Encodings(self._ops, encoder, share=limits.share) if encoder else None
-        self._samplers: dict[SamplerConfig, Sampler] = {}
+        self._sampling = Sampling(self._ops, stopper.tokenizer, decoder.spec.sampled_tokens)
+        self._unread: list[Sampled] = []
         self._prompt_tokens = self._answer_tokens = 0
+
+    @property
+    def busy(self) -> bool:
+        return self.scheduler.busy or bool(self._unread)
 
     @property
     def images_encoded(self) -> Counter[int]:
@@ -56,24 +49,48 @@ class Engine:
         return self._encodings.seconds_by_image.get(key, 0) if self._encodings else 0
 
     def add(self, request: Request) -> None:
-        if request.sampler not in self._samplers:
-            sampler = Sampler(self._ops, request.sampler, self._stopper.tokenizer)
-            self._samplers[request.sampler] = sampler
         self.scheduler.add(request)
 
     def step(self) -> list[tuple[RowKey, Answer]]:
-        """Compute up to n_batch tokens, and return the answers that this completes."""
-        sampled = []
-        for pieces in self.scheduler.step():
-            decoding = sum(1 for piece in pieces if piece.row.token_ids)
-            self._answer_tokens += decoding
-            self._prompt_tokens += sum(piece.stop - piece.start for piece in pieces) - decoding
-            logits = self._decoder(pack(pieces, self._encodings, self._windows), self._cache)
-            if logits is not None:
-                sampled += self._sample(logits, [piece.row for piece in pieces if piece.samples])
+        """Compute up to n_batch tokens, and return the answers that are known to be complete.
 
+        A lazy back end runs one step ahead. The model needs the last tokens only on the device, so
+        it is queued before they are read. The sampler may need them on the host, so it is queued
+        after, while the model runs. A row that turns out to have stopped has cost one token more.
+        """
+        passes = [
+            (self._forward(pieces), [piece.row for piece in pieces if piece.samples])
+            for pieces in self.scheduler.step()
+        ]
+        finished = self._read()
+        self._unread = [each for logits, rows in passes for each in self._sampling(logits, rows)]
+        for row in (row for each in self._unread for row in each.rows):
+            self.scheduler.sampled(row)
+        return self._read() if self._ops.eager else finished
+
+    def _forward(self, pieces: list[Piece]) -> Array | None:
+        ops, decoding = self._ops, sum(piece.decodes for piece in pieces)
+        self._answer_tokens += decoding
+        self._prompt_tokens += sum(piece.stop - piece.start for piece in pieces) - decoding
+        batch = pack(pieces, self._encodings, self._windows, ops.tile_rows)
+        if any(piece.row.unread for piece in pieces):
+            batch = replace(batch, token_ids=self._with_unread(batch.token_ids, pieces[:decoding]))
+        if (logits := self._decoder(batch, self._cache)) is not None:
+            ops.start(logits)
+        return logits
+
+    def _with_unread(self, token_ids: np.ndarray, decoding: list[Piece]) -> Array:
+        """A batch's tokens on the device, where those that the host has yet to read are."""
+        rows = (row for each in self._unread for row in each.rows)
+        places = {row: place for place, row in enumerate(rows, len(token_ids))}
+        picks = np.arange(len(token_ids), dtype=np.int32)
+        picks[: len(decoding)] = [places.get(piece.row, i) for i, piece in enumerate(decoding)]
+        known = [self._ops.array(token_ids), *(each.tokens for each in self._unread)]
+        return self._ops.xp.concatenate(known)[self._ops.array(picks)]
+
+    def _read(self) -> list[tuple[RowKey, Answer]]:
         finished = []
-        for rows, *arrays in sampled:  # The step's only wait for the device.
+        for rows, *arrays in self._unread:
             values = [
                 [None] * len(rows) if a is None else self._ops.host(a).tolist() for a in arrays
             ]
@@ -81,43 +98,9 @@ class Engine:
                 row.token_ids.append(token)
                 row.history.append(token)
                 row.logprobs.append(logprob)
-                row.sampler_state = state
+                row.sampler_state, row.unread = state, False
                 if answer := self._stopper.answer(row):
                     self.scheduler.finish(row)
                     finished.append((row.request.key, answer))
+        self._unread = []
         return finished
-
-    def _sample(self, logits: Array, rows: list[Running]) -> list[_Sampled]:
-        ops, groups = self._ops, defaultdict(list)
-        for index, row in enumerate(rows):
-            if not row.token_ids:
-                _end_prompt(row)
-            groups[row.request.sampler].append(index)
-
-        sampled = []
-        for config, indices in groups.items():
-            members = [rows[index] for index in indices]
-            own = logits if len(groups) == 1 else logits[ops.array(np.array(indices, np.int32))]
-            draws = [
-                Draw(r.request.key[:2], len(r.token_ids), r.history, r.sampler_state)
-                for r in members
-            ]
-            offered = own[:, : self._decoder.spec.sampled_tokens]
-            if any(cursors := [row.cursor for row in members]):
-                allowed = ops.array(allowed_tokens(cursors, offered.shape[1]))
-                offered = ops.xp.where(allowed, offered, -np.inf)
-            tokens, states = self._samplers[config](offered, draws)
-            with np.errstate(invalid="ignore"):  # Logits that are not finite fail their row.
-                chosen = ops.xp.take_along_axis(own, tokens[:, None], axis=1)[:, 0]
-                logprobs = chosen - ops.log_sum_exp(own)
-            ops.start(tokens, logprobs)
-            sampled.append(_Sampled(members, tokens, logprobs, states))
-        return sampled
-
-
-def _end_prompt(row: Running) -> None:
-    request = row.request
-    in_images = [index for image in request.images for index in image.indices.tolist()]
-    row.history = np.delete(request.token_ids, in_images).tolist()
-    row.cursor = request.grammar.start() if request.grammar else None
-    row.request = replace(request, images=())  # Lets go of the pixels.

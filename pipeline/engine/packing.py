@@ -1,4 +1,4 @@
-"""Packs the pieces of one forward pass into flat arrays, with no padding."""
+"""Packs the pieces of one forward pass into flat arrays, with no gaps between rows."""
 
 from collections.abc import Sequence
 
@@ -11,23 +11,28 @@ from mlx_batch.pipeline.models.decoder import Batch
 
 
 def pack(
-    pieces: Sequence[Piece], encodings: Encodings | None, windows: Sequence[int | None]
+    pieces: Sequence[Piece],
+    encodings: Encodings | None,
+    windows: Sequence[int | None],
+    tile_rows: int | None = None,
 ) -> Batch:
-    """windows: of each kind of layer."""
+    """windows: of each kind of layer. tile_rows: filler follows, up to a multiple of this."""
     bounds = np.cumsum([0, *(piece.stop - piece.start for piece in pieces)], dtype=np.int32)
     segments = np.repeat(np.arange(len(pieces)), np.diff(bounds))
     shifts = np.array([piece.start for piece in pieces], np.int32) - bounds[:-1]
     keys = np.arange(bounds[-1], dtype=np.int32) + shifts[segments]  # Each token's own.
     key_stops = keys + 1
 
-    token_ids, positions = np.empty(len(keys), np.int32), np.empty((len(keys), 3), np.int32)
+    count = len(keys) + -len(keys) % (tile_rows or 1)
+    token_ids, positions = np.zeros(count, np.int32), np.zeros((count, 3), np.int32)
+    decoding = sum(piece.decodes for piece in pieces)
     image_rows: list[int] = []
     image_pieces = []
     for (row, start, stop), first, last in zip(pieces, bounds[:-1], bounds[1:], strict=True):
         request = row.request
-        if row.token_ids:
-            token_ids[first] = row.token_ids[-1]
-            positions[first] = request.positions[-1] + len(row.token_ids)
+        if first < decoding:
+            token_ids[first] = 0 if row.unread else row.token_ids[-1]
+            positions[first] = request.positions[-1] + stop - row.prompt_tokens
             continue
         token_ids[first:last] = request.token_ids[start:stop]
         positions[first:last] = request.positions[start:stop]
@@ -47,7 +52,7 @@ def pack(
         tables = _padded([piece.row.tables[kind].pages for piece in pieces])
         slots = tables[segments, keys // PAGE_TOKENS] * PAGE_TOKENS + keys % PAGE_TOKENS
         key_starts = np.maximum(keys + 1 - window, 0) if window else np.zeros_like(keys)
-        layouts.append(AttentionLayout(bounds, tables, slots, key_starts, key_stops))
+        layouts.append(AttentionLayout(bounds, tables, slots, key_starts, key_stops, decoding))
     logit_rows = bounds[1:][[piece.samples for piece in pieces]] - 1
     rows = np.array(image_rows, np.int32)
     return Batch(token_ids, positions, layouts, rows, image_pieces, logit_rows)

@@ -38,6 +38,8 @@ class Running:
     history: list[int] = field(default_factory=list)  # The prompt's text and the answer.
     sampler_state: float | None = None
     cursor: Cursor | None = None  # With a JSON schema.
+    unread: bool = False  # It has one more token, which is still on the device.
+    stopped: bool = False  # It needs no more tokens, and has let go of its pages.
 
     @property
     def prompt_tokens(self) -> int:
@@ -45,7 +47,7 @@ class Running:
 
     @property
     def pending_tokens(self) -> int:
-        return self.prompt_tokens + len(self.token_ids) - self.scheduled
+        return self.prompt_tokens + len(self.token_ids) + self.unread - self.scheduled
 
 
 class Piece(NamedTuple):
@@ -58,6 +60,10 @@ class Piece(NamedTuple):
     @property
     def samples(self) -> bool:
         return self.stop >= self.row.prompt_tokens
+
+    @property
+    def decodes(self) -> bool:
+        return self.start >= self.row.prompt_tokens
 
 
 class Scheduler:
@@ -90,10 +96,18 @@ class Scheduler:
             raise ValueError("The request is larger than the whole cache.")
         self._waiting.append(request)
 
+    def sampled(self, row: Running) -> None:
+        """The row has a new token. If it may have no more, the next can take its place at once."""
+        row.unread = True
+        if len(row.token_ids) + 1 == row.request.generation.max_tokens:
+            self.finish(row)
+
     def finish(self, row: Running) -> None:
-        self._running.remove(row)
-        for table in row.tables:
-            table.close()
+        if not row.stopped:
+            row.stopped = True
+            self._running.remove(row)
+            for table in row.tables:
+                table.close()
 
     def step(self) -> Iterator[list[Piece]]:
         """The next step's forward passes. The caller must start each before it takes the next."""

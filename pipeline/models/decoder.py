@@ -21,7 +21,7 @@ from mlx_batch.pipeline.models.spec import DecoderSpec
 class Batch:
     """The tokens of one forward pass, from any number of rows."""
 
-    token_ids: HostArray  # [tokens]; 0 where an image goes.
+    token_ids: Array  # [tokens], on the host or the device; 0 where an image goes.
     positions: HostArray  # [tokens, 3]
     layouts: Sequence[AttentionLayout]  # One for each kind of layer.
     image_rows: HostArray  # The tokens that take the rows of `image_pieces`, in order.

@@ -180,7 +180,7 @@ class Setup:
         weights, vision = self.checkpoint.weights(), self.architecture.vision
         ops = self.device.load_ops()
         decoder = Decoder(ops, weights, self.architecture.text)
-        return decoder, vision.load(ops, weights) if vision else None
+        return decoder, vision.load(ops.for_images(), weights) if vision else None
 
     def new_engine(self, model: Model) -> Engine:
         return Engine(*model, self.stopper, self.limits)

@@ -89,7 +89,7 @@ class Worker:
             meter.asked(request)
             while not engine.scheduler.wants_more:
                 yield step()
-        while engine.scheduler.busy:
+        while engine.busy:
             yield step()
 
     def usage(self) -> Usage:
