@@ -1,33 +1,48 @@
 """The operations that have custom kernels. A kernel runs once it is proven on this device."""
 
+import logging
 from collections.abc import Callable
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 
 import mlx.core as mx
 
-from mlx_batch.mlx_kernels.gpu import attention, blocks
+from mlx_batch.mlx_kernels.gpu import attention, blocks, check
 from mlx_batch.mlx_kernels.gpu.blocks import Blocks as Blocks
+from mlx_batch.mlx_kernels.gpu.launch import BlockFloats, BlockProduct, PagedDecode
+from mlx_batch.mlx_kernels.gpu.program import Compiler
+from mlx_batch.mlx_kernels.gpu.program import Language as Language
+from mlx_batch.mlx_kernels.gpu.program import Launcher as Launcher
 
-Language: TypeAlias = Literal["metal", "cuda"]
-Launcher: TypeAlias = Callable[..., Callable[..., Any]]
+log = logging.getLogger(__name__)
+
+Operation: TypeAlias = Callable[..., mx.array]
 
 
 class Kernels:
     """language: None runs the definitions alone.
 
     launcher: stands in for `mx.fast.metal_kernel` or `mx.fast.cuda_kernel`.
+
+    Kernels load 16 bytes at a time, so the cache and `x` must not be slices that start between
+    multiples of eight values.
     """
 
     def __init__(self, language: Language | None, launcher: Launcher | None = None) -> None:
-        self.ran: dict[str, str] = {}  # For each kernel in use: its language, or "definition".
+        self._compiler = language and Compiler(
+            language, launcher or getattr(mx.fast, f"{language}_kernel")
+        )
+        self._chosen: dict[tuple[Any, ...], Operation] = {}
+        # For each kernel in use: its language, or "definition" if any variant of it runs as that.
+        self.ran: dict[str, str] = {}
 
     def prepare_decode(self, heads: int, kv_heads: int, size: int, dtype: mx.Dtype) -> None:
         """Check `paged_decode` for these shapes now, rather than at its first use."""
-        self.ran["paged_decode"] = "definition"
+        self._decode(heads // kv_heads, size, dtype)
 
     def prepare_blocks(self, kind: str, dtype: mx.Dtype) -> None:
         """Check `block_product` and `block_floats` for this type now."""
-        self.ran[f"block_product {kind}"] = self.ran[f"block_floats {kind}"] = "definition"
+        self._product(kind, dtype)
+        self._floats(kind, dtype)
 
     def paged_decode(
         self,
@@ -42,22 +57,62 @@ class Kernels:
     ) -> mx.array:
         """Attend with one query for each row: [rows, heads, size] to [rows, heads * size].
 
-        keys, values: [slots, kv_heads, size]. The rest are int32, as in `AttentionLayout`. Every
-        row sees at least one key. Table entries for pages that it does not see are never used.
+        keys, values: [slots, kv_heads, size], of q's type. The rest are int32, as in
+        `AttentionLayout`. Every row sees at least one key. Table entries for pages that it does
+        not see are never used.
         """
-        self.prepare_decode(q.shape[1], keys.shape[1], q.shape[2], q.dtype)
-        return attention.paged_decode(
-            q, keys, values, page_tables, key_starts, key_stops, scale, cap
-        )
+        attend = self._decode(q.shape[1] // keys.shape[1], q.shape[2], q.dtype)
+        return attend(q, keys, values, page_tables, key_starts, key_stops, scale, cap)
 
     def block_product(self, x: mx.array, matrix: Blocks) -> mx.array:
         """x @ matrix.T, for [tokens, columns]."""
-        self.prepare_blocks(matrix.kind, x.dtype)
-        return blocks.block_product(x, matrix)
+        return self._product(matrix.kind, x.dtype)(x, matrix)
 
     def block_floats(
         self, matrix: Blocks, dtype: mx.Dtype, rows: mx.array | None = None
     ) -> mx.array:
         """The matrix as floats, or only these int32 rows of it."""
-        self.prepare_blocks(matrix.kind, dtype)
-        return blocks.block_floats(matrix, dtype, rows)
+        return self._floats(matrix.kind, dtype)(matrix, dtype, rows)
+
+    def _decode(self, group: int, size: int, dtype: mx.Dtype) -> Operation:
+        build = PagedDecode if PagedDecode.takes(size) else None
+        forms = attention.paged_decode, build, check.check_decode
+        return self._choose("paged_decode", *forms, group, size, dtype)
+
+    def _product(self, kind: str, dtype: mx.Dtype) -> Operation:
+        forms = blocks.block_product, BlockProduct, check.check_product
+        return self._choose(f"block_product {kind}", *forms, kind, dtype)
+
+    def _floats(self, kind: str, dtype: mx.Dtype) -> Operation:
+        forms = blocks.block_floats, BlockFloats, check.check_floats
+        return self._choose(f"block_floats {kind}", *forms, kind, dtype)
+
+    def _choose(
+        self,
+        name: str,
+        definition: Operation,
+        build: Callable[..., Operation] | None,
+        prove: Callable[..., None],
+        *variant: Any,
+    ) -> Operation:
+        if chosen := self._chosen.get((name, *variant)):
+            return chosen
+        chosen, form = definition, "definition"
+        if self._compiler and build:
+            try:
+                kernel = build(self._compiler, *variant)
+                prove(kernel, *variant)
+                chosen, form = kernel, self._compiler.language
+            # `mx.eval` raises the first for a compile error, and the second for too many threads.
+            except (RuntimeError, ValueError, check.Disagreement) as error:
+                log.warning(
+                    "The %s kernel for %s failed its self-check, so MLX's slower built-in "
+                    "operations replace it. The cause: %s",
+                    self._compiler.language,
+                    name,
+                    error,
+                )
+        self._chosen[name, *variant] = chosen
+        if self.ran.get(name) != "definition":
+            self.ran[name] = form
+        return chosen

@@ -1,0 +1,101 @@
+"""The self-check: short seeded cases on which a kernel must agree with its definition."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from gguf import GGMLQuantizationType, quants
+
+from mlx_batch.mlx_kernels.gpu import attention, blocks
+from mlx_batch.mlx_kernels.gpu.blocks import Blocks, block_sizes
+from mlx_batch.mlx_kernels.gpu.launch import BlockFloats, BlockProduct, PagedDecode
+from mlx_batch.mlx_kernels.ops import PAGE_TOKENS
+from mlx_batch.mlx_kernels.quantised import HostArray
+
+# Of a row's largest value. A GPU may run the definition's float32 products with 10-bit mantissas.
+_TOLERANCE = 2.0**-8
+# The keys that each row sees: one, a few, a page exactly, and windows with ragged edges.
+_SPANS = [(0, 1), (0, 5), (0, 64), (63, 65), (150, 301), (7, 420)]
+
+
+class Disagreement(Exception):
+    pass
+
+
+def check_decode(kernel: PagedDecode, group: int, size: int, dtype: mx.Dtype) -> None:
+    q, keys, values, *layout = decode_case(_SPANS, 2 * group, 2, size, dtype)
+    # With few splits, a short row already comes round to each of them again.
+    run = partial(kernel, most_splits=2)
+    for cap in (0.0, 2.0):
+        numbers = 2 * size**-0.5, cap
+        together = _compare(run, attention.paged_decode, q, keys, values, *layout, *numbers)
+    alone = run(q[4:5], keys, values, *(each[4:5] for each in layout), *numbers)
+    _same(alone, together[4:5])
+
+
+def check_product(kernel: BlockProduct, kind: str, dtype: mx.Dtype) -> None:
+    matrix = block_case(kind, 19, 3 if block_sizes(kind)[0] > 32 else 35)
+    x = _exact(np.random.default_rng(0).normal(size=(11, matrix.shape[1])), dtype)
+    together = _compare(kernel, blocks.block_product, x, matrix)
+    _same(kernel(x[5:6], matrix), together[5:6])
+
+
+def check_floats(kernel: BlockFloats, kind: str, dtype: mx.Dtype) -> None:
+    matrix = block_case(kind, 19, 5 if block_sizes(kind)[0] > 32 else 35)
+    for rows in (None, mx.array([18, 0, 18])):
+        _compare(kernel, blocks.block_floats, matrix, dtype, rows)
+
+
+def decode_case(
+    spans: list[tuple[int, int]], heads: int, kv_heads: int, size: int, dtype: mx.Dtype
+) -> list[mx.array]:
+    """The arrays for `paged_decode`. Pages are shuffled, and every slot that no row sees is NaN."""
+    random = np.random.default_rng(0)
+    starts, stops = np.array(spans, np.int32).T
+    firsts = np.arange(0, stops.max(), PAGE_TOKENS)
+    seen = (firsts + PAGE_TOKENS > starts[:, None]) & (firsts < stops[:, None])
+    tables = np.zeros(seen.shape, np.int32)
+    tables[seen] = 1 + random.permutation(seen.sum())
+    cache = np.full((2, (1 + seen.sum()) * PAGE_TOKENS, kv_heads, size), np.nan, np.float32)
+    for table, span in zip(tables, spans, strict=True):
+        pages, offsets = np.divmod(np.arange(*span), PAGE_TOKENS)
+        slots = table[pages] * PAGE_TOKENS + offsets
+        cache[:, slots] = random.normal(size=(2, len(slots), kv_heads, size))
+    floats = random.normal(size=(len(spans), heads, size)), *cache
+    return [*(_exact(each, dtype) for each in floats), *map(mx.array, (tables, starts, stops))]
+
+
+def block_case(kind: str, rows: int, row_blocks: int) -> Blocks:
+    """Random bytes, less the blocks whose scales come out huge or tiny."""
+    count, size = rows * row_blocks, block_sizes(kind)[1]
+    drawn = np.random.default_rng(0).integers(0, 256, (20 * count + 200, size), np.uint8)
+    with np.errstate(invalid="ignore"):
+        peaks = np.abs(quants.dequantize(drawn, GGMLQuantizationType[kind])).max(axis=1)
+    return Blocks(kind, mx.array(drawn[(peaks > 1) & (peaks < 32)][:count].reshape(rows, -1)))
+
+
+def _exact(values: HostArray, dtype: mx.Dtype) -> mx.array:
+    """Values that lose nothing in a product of reduced precision."""
+    result = mx.array(values, mx.bfloat16).astype(dtype)
+    mx.eval(result)  # A compile error must not cut short the evaluation of anything else.
+    return result
+
+
+def _compare(
+    kernel: Callable[..., mx.array], definition: Callable[..., mx.array], *arguments: Any
+) -> mx.array:
+    result = kernel(*arguments)
+    mx.eval(result)  # First: a kernel that wrote nothing could inherit the definition's buffer.
+    got, expected = (np.array(x.astype(mx.float32)) for x in (result, definition(*arguments)))
+    errors, sizes = np.abs(got - expected), np.abs(expected)
+    allowed = _TOLERANCE * sizes.max(axis=1, keepdims=True) + mx.finfo(result.dtype).eps * sizes
+    if not (errors <= allowed).all():
+        raise Disagreement(f"it differs from its definition by up to {errors.max():.3g}")
+    return result
+
+
+def _same(alone: mx.array, together: mx.array) -> None:
+    if not mx.array_equal(alone, together):
+        raise Disagreement("its result for a row depends on the other rows")

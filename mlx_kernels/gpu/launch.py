@@ -1,0 +1,104 @@
+"""Each kernel's constants and grid. These take the arguments that the definitions take."""
+
+from functools import cache
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_batch.mlx_kernels.gpu.blocks import Blocks, block_sizes, code_table
+from mlx_batch.mlx_kernels.gpu.program import LEAST_INPUT, THREADS, WARPS, Compiler
+from mlx_batch.mlx_kernels.ops import PAGE_TOKENS
+
+_MOST_HEADS = 8  # For one reading of a KV head. Each takes about a dozen registers.
+_MOST_SPLITS = 64  # Enough to fill a GPU with one row, and a bound on the first pass's output.
+_TOKENS, _OUTPUTS = 8, 4  # A warp's share of a product.
+
+
+class PagedDecode:
+    @staticmethod
+    def takes(size: int) -> bool:
+        return size % 8 == 0 and size <= 256
+
+    def __init__(self, compiler: Compiler, group: int, size: int, dtype: mx.Dtype) -> None:
+        """group: the query heads for each KV head."""
+        self._heads = max(n for n in range(1, _MOST_HEADS + 1) if group % n == 0)
+        lanes = 1 << (size // 8 - 1).bit_length()
+        constants = {"SIZE": size, "HEADS": self._heads, "LANES": lanes, "PAGE": PAGE_TOKENS}
+        span, partial = ["key_starts", "key_stops"], ["mixed", "sums"]
+        inputs = ["q", "keys", "values", "page_tables", *span, "numbers"]
+        self._split = compiler.program("decode_split", inputs, partial, dtype, constants)
+        self._merge = compiler.program("decode_merge", partial + span, ["out"], dtype, {})
+
+    def __call__(
+        self,
+        q: mx.array,
+        keys: mx.array,
+        values: mx.array,
+        page_tables: mx.array,
+        key_starts: mx.array,
+        key_stops: mx.array,
+        scale: float,
+        cap: float,
+        most_splits: int = _MOST_SPLITS,
+    ) -> mx.array:
+        rows, heads, size = q.shape
+        # A wider table only adds splits that a shorter row leaves empty.
+        splits = min(_pieces(page_tables.shape[1] * PAGE_TOKENS, THREADS), most_splits)
+        partial = self._split(
+            [q, keys, values, page_tables, key_starts, key_stops, _numbers(scale, cap)],
+            [(rows, heads, splits, size), (rows, heads, splits, 2)],
+            mx.float32,
+            (heads // self._heads, splits, rows),
+        )
+        groups = _pieces(heads * size, THREADS), rows, 1
+        inputs = [*partial, key_starts, key_stops]
+        return self._merge(inputs, [(rows, heads * size)], q.dtype, groups)[0]
+
+
+class BlockProduct:
+    def __init__(self, compiler: Compiler, kind: str, dtype: mx.Dtype) -> None:
+        constants = _block_constants(kind) | {"TOKENS": _TOKENS, "OUTPUTS": _OUTPUTS}
+        self._program = compiler.program(
+            "block_product", ["x", "data", "table"], ["out"], dtype, constants, ["block_types"]
+        )
+
+    def __call__(self, x: mx.array, matrix: Blocks) -> mx.array:
+        shape = tokens, outputs = x.shape[0], matrix.shape[0]
+        # Threadgroups that read the same weights are neighbours, so they share them in the cache.
+        groups = _pieces(tokens, _TOKENS), _pieces(outputs, WARPS * _OUTPUTS), 1
+        return self._program([x, matrix.data, _table(matrix.kind)], [shape], x.dtype, groups)[0]
+
+
+class BlockFloats:
+    def __init__(self, compiler: Compiler, kind: str, dtype: mx.Dtype) -> None:
+        inputs = ["data", "rows", "table"]
+        self._program = compiler.program(
+            "block_floats", inputs, ["out"], dtype, _block_constants(kind), ["block_types"]
+        )
+
+    def __call__(self, matrix: Blocks, dtype: mx.Dtype, rows: mx.array | None = None) -> mx.array:
+        count, columns = matrix.shape
+        rows = mx.arange(count) if rows is None else rows.astype(mx.int32)
+        groups = len(rows), _pieces(columns, 8 * THREADS), 1
+        inputs = [matrix.data, rows, _table(matrix.kind)]
+        return self._program(inputs, [(len(rows), columns)], dtype, groups)[0]
+
+
+def _pieces(length: int, piece: int) -> int:
+    return -(-length // piece)
+
+
+def _block_constants(kind: str) -> dict[str, int | str]:
+    weights, size = block_sizes(kind)
+    return {"READER": f"read_{kind}", "BLOCK_WEIGHTS": weights, "BLOCK_BYTES": size}
+
+
+@cache
+def _numbers(scale: float, cap: float) -> mx.array:
+    return mx.array(np.resize(np.array([scale, cap], np.float32), LEAST_INPUT))
+
+
+@cache
+def _table(kind: str) -> mx.array:
+    table = code_table(kind).view(np.uint8) ^ 128
+    return mx.array(np.resize(table, max(table.size, LEAST_INPUT)))

@@ -1,0 +1,89 @@
+"""A kernel's source, put together for one language and handed to MLX."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Any, Literal, TypeAlias
+
+import mlx.core as mx
+
+Language: TypeAlias = Literal["metal", "cuda"]
+Launcher: TypeAlias = Callable[..., Any]  # As `mx.fast.metal_kernel` and `mx.fast.cuda_kernel`.
+
+WARPS = 4  # In a threadgroup. Metal allows fewer threads to a kernel with many registers.
+THREADS = 32 * WARPS
+# MLX gives a smaller input another address space in Metal, and so compiles another kernel.
+LEAST_INPUT = 8
+
+# This opens every body, as MLX declares only those of Metal's attributes that a body names.
+_PLACE = {
+    "metal": """
+const int group_x = threadgroup_position_in_grid.x, group_y = threadgroup_position_in_grid.y;
+const int group_z = threadgroup_position_in_grid.z, groups_y = threadgroups_per_grid.y;
+const int warp = simdgroup_index_in_threadgroup, lane = thread_index_in_simdgroup;
+""",
+    "cuda": """
+const int group_x = blockIdx.x, group_y = blockIdx.y, group_z = blockIdx.z, groups_y = gridDim.y;
+const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+""",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Program:
+    kernel: Callable[..., list[mx.array]]
+
+    def __call__(
+        self,
+        inputs: Sequence[mx.array],
+        shapes: Sequence[tuple[int, ...]],
+        dtype: mx.Dtype,
+        groups: tuple[int, int, int],
+    ) -> list[mx.array]:
+        """groups: whole threadgroups, which both languages launch alike. y, z: at most 65,535."""
+        return self.kernel(
+            inputs=[_long_enough(each) for each in inputs],
+            output_shapes=shapes,
+            output_dtypes=[dtype] * len(shapes),
+            grid=(groups[0] * THREADS, groups[1], groups[2]),
+            threadgroup=(THREADS, 1, 1),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Compiler:
+    language: Language
+    launcher: Launcher
+
+    def program(
+        self,
+        body: str,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        dtype: mx.Dtype,
+        constants: Mapping[str, int | str],
+        headers: Sequence[str] = (),
+    ) -> Program:
+        """body, headers: files in `sources/`. MLX compiles when a result is first evaluated."""
+        macros = {"ELEMENT": "type_" + str(dtype).rpartition(".")[2], "WARPS": WARPS, **constants}
+        lines = [f"#define {name} {value}" for name, value in macros.items()]
+        return Program(
+            self.launcher(
+                name="_".join(map(str, [body, *macros.values()])),  # MLX's caches go by name.
+                input_names=inputs,
+                output_names=outputs,
+                source=_PLACE[self.language] + _source(body),
+                header="\n".join([*lines, *map(_source, [self.language, "common", *headers])]),
+            )
+        )
+
+
+def _long_enough(array: mx.array) -> mx.array:
+    """A short input is repeated along its first axis, whose length the body must not ask."""
+    if array.size >= LEAST_INPUT:
+        return array
+    return mx.tile(array, [LEAST_INPUT] + [1] * (array.ndim - 1))
+
+
+def _source(name: str) -> str:
+    return (files(__package__) / "sources" / f"{name}.h").read_text()

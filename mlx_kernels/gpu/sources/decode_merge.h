@@ -1,0 +1,21 @@
+// Paged decode, second pass. A thread joins the splits of one output value, in order.
+//
+// mixed and sums are as the first pass wrote them. out [rows, heads * size].
+
+const int heads = mixed_shape[1], splits = mixed_shape[2], size = mixed_shape[3];
+const int row = group_y, column = (group_x * WARPS + warp) * 32 + lane;
+if (column >= heads * size) return;
+
+const int tiles = (key_stops[row] + 31) / 32 - key_starts[row] / 32;
+const int used = smaller((tiles + WARPS - 1) / WARPS, splits);
+const size_t head = size_t(row) * heads + column / size, first = head * splits;
+
+float peak = sums[first * 2];
+for (int s = 1; s < used; s++) peak = larger(peak, float(sums[(first + s) * 2]));
+float weighted = 0.0f, total = 0.0f;
+for (int s = 0; s < used; s++) {
+  const float shrink = quick_exp(sums[(first + s) * 2] - peak);
+  total = multiply_add(shrink, sums[(first + s) * 2 + 1], total);
+  weighted = multiply_add(shrink, mixed[(first + s) * size + column % size], weighted);
+}
+out[head * size + column % size] = static_cast<T>(weighted / total);

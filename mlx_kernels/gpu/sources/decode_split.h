@@ -1,0 +1,139 @@
+// Paged decode, first pass. A threadgroup attends with HEADS query heads of one row, which share a
+// KV head, over one split of that row's keys.
+//
+// Keys come in tiles of 32, at set positions. A row's tiles are dealt out in turn, from its first,
+// to the warps of all the splits. Within a tile, a team of LANES lanes reads each key, eight values
+// to a lane.
+//
+// q [rows, heads, SIZE]; keys, values [slots, kv_heads, SIZE]; numbers: the scale and the cap.
+// mixed [rows, heads, splits, SIZE]: the values, weighted by exp(score - peak).
+// sums [rows, heads, splits, 2]: the peak, and the total of those weights.
+
+constexpr int TEAMS = 32 / LANES;
+constexpr int BATCH = LANES < 4 ? LANES : 4;  // Loads that a lane has in flight.
+constexpr float LOWEST = -1e30f;              // Finite, so that two of them subtract to 0.
+
+SHARED float staged[HEADS][8][LANES];  // The queries, and at the end the weighted values.
+SHARED float peaks[HEADS][WARPS];
+SHARED float totals[HEADS][WARPS];
+
+const int row = group_z, split = group_y, splits = groups_y;
+const int start = key_starts[row], stop = key_stops[row];
+const int first_tile = start / 32 + split * WARPS;
+if (first_tile * 32 >= stop) return;  // The whole threadgroup. The second pass skips this split.
+
+const int heads = q_shape[1], kv_heads = keys_shape[1], pages = page_tables_shape[1];
+const int kv_head = group_x * HEADS / (heads / kv_heads);
+const size_t first_head = size_t(row) * heads + group_x * HEADS;
+const int team = lane / LANES, member = lane % LANES;
+const int column = member * 8 < SIZE ? member * 8 : 0;  // A spare lane has zeros for its query.
+const int key_stride = kv_heads * SIZE;
+const float scale = numbers[0], cap = numbers[1];
+
+for (int i = warp * 32 + lane; i < HEADS * LANES * 8; i += WARPS * 32) {
+  const int h = i / (LANES * 8), d = i % (LANES * 8);
+  staged[h][d % 8][d / 8] = d < SIZE ? static_cast<float>(q[(first_head + h) * SIZE + d]) : 0.0f;
+}
+BARRIER();
+
+float peak[HEADS], total[HEADS], weighted[HEADS][8];
+UNROLL for (int h = 0; h < HEADS; h++) {
+  peak[h] = LOWEST;
+  total[h] = 0.0f;
+  UNROLL for (int j = 0; j < 8; j++) weighted[h][j] = 0.0f;
+}
+
+for (int first = (first_tile + warp) * 32; first < stop; first += splits * WARPS * 32) {
+  // A key that the row does not see may hold anything, so the nearest seen one is read for it.
+  const int low = larger(start - first, 0), high = smaller(stop - first, 32) - 1;
+  const int page = page_tables[size_t(row) * pages + first / PAGE];
+  const size_t base = (size_t(page) * PAGE + first % PAGE) * key_stride + kv_head * SIZE + column;
+
+  // Each member keeps the score of one of its team's keys, so each exp is taken only once.
+  float weight[HEADS];
+  UNROLL for (int h = 0; h < HEADS; h++) weight[h] = 0.0f;
+  for (int turn = 0; turn < LANES; turn += BATCH) {
+    Eight k[BATCH];
+    UNROLL for (int b = 0; b < BATCH; b++) {
+      const int key = smaller(larger((turn + b) * TEAMS + team, low), high);
+      k[b] = load_eight(keys + base + key * key_stride);
+    }
+    UNROLL for (int h = 0; h < HEADS; h++) {
+      float query[8];
+      UNROLL for (int j = 0; j < 8; j++) query[j] = staged[h][j][member];
+      UNROLL for (int b = 0; b < BATCH; b++) {
+        float score = 0.0f;
+        UNROLL for (int j = 0; j < 8; j++) score = multiply_add(query[j], k[b].at[j], score);
+        score = lane_sum<1, LANES>(score);
+        if (member == turn + b) weight[h] = score;
+      }
+    }
+  }
+
+  const int own_key = member * TEAMS + team;
+  const bool seen = low <= own_key && own_key <= high;
+  UNROLL for (int h = 0; h < HEADS; h++) {
+    float score = weight[h] * scale;
+    if (cap != 0.0f) score = cap * exact_tanh(score / cap);
+    const float new_peak = lane_max(larger(peak[h], seen ? score : LOWEST));
+    const float shrink = quick_exp(peak[h] - new_peak);
+    peak[h] = new_peak;
+    weight[h] = seen ? quick_exp(score - new_peak) : 0.0f;
+    total[h] = multiply_add(total[h], shrink, weight[h]);
+    UNROLL for (int j = 0; j < 8; j++) weighted[h][j] *= shrink;
+  }
+
+  for (int turn = 0; turn < LANES; turn += BATCH) {
+    Eight v[BATCH];
+    UNROLL for (int b = 0; b < BATCH; b++) {
+      const int key = smaller(larger((turn + b) * TEAMS + team, low), high);
+      v[b] = load_eight(values + base + key * key_stride);
+    }
+    UNROLL for (int b = 0; b < BATCH; b++) {
+      UNROLL for (int h = 0; h < HEADS; h++) {
+        const float w = from_lane(weight[h], team * LANES + turn + b);
+        UNROLL for (int j = 0; j < 8; j++) {
+          weighted[h][j] = multiply_add(w, v[b].at[j], weighted[h][j]);
+        }
+      }
+    }
+  }
+}
+
+// Join the teams, and then the warps, under the highest peak.
+UNROLL for (int h = 0; h < HEADS; h++) {
+  if (lane == 0) peaks[h][warp] = peak[h];
+}
+BARRIER();
+UNROLL for (int h = 0; h < HEADS; h++) {
+  float highest = LOWEST;
+  UNROLL for (int w = 0; w < WARPS; w++) highest = larger(highest, float(peaks[h][w]));
+  const float shrink = quick_exp(peak[h] - highest);
+  peak[h] = highest;
+  total[h] = lane_sum<1, 32>(total[h]) * shrink;
+  if (lane == 0) totals[h][warp] = total[h];
+  UNROLL for (int j = 0; j < 8; j++) weighted[h][j] = lane_sum<LANES, 32>(weighted[h][j]) * shrink;
+}
+for (int w = 0; w < WARPS; w++) {
+  if (warp == w && team == 0) {
+    UNROLL for (int h = 0; h < HEADS; h++) {
+      UNROLL for (int j = 0; j < 8; j++) {
+        staged[h][j][member] = weighted[h][j] + (w == 0 ? 0.0f : float(staged[h][j][member]));
+      }
+    }
+  }
+  BARRIER();
+}
+
+UNROLL for (int h = 0; h < HEADS; h++) {
+  const size_t result = (first_head + h) * splits + split;
+  for (int d = warp * 32 + lane; d < SIZE; d += WARPS * 32) {
+    mixed[result * SIZE + d] = staged[h][d % 8][d / 8];
+  }
+  if (warp == 0 && lane == 0) {
+    float all_warps = 0.0f;
+    UNROLL for (int w = 0; w < WARPS; w++) all_warps += totals[h][w];
+    sums[result * 2] = peak[h];
+    sums[result * 2 + 1] = all_warps;
+  }
+}

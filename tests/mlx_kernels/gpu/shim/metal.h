@@ -1,0 +1,40 @@
+// The part of Metal, and of MLX's own header for it, that the kernels use.
+
+#include "threads.h"
+
+#define device
+#define constant
+#define threadgroup static
+
+typedef unsigned short ushort;
+typedef unsigned int uint;
+typedef shim::Half half, float16_t;
+typedef shim::Bfloat bfloat16_t;
+
+template <typename To, typename From>
+To as_type(From value) {
+  return shim::bits_as<To>(value);
+}
+
+namespace metal {
+
+enum class mem_flags { mem_threadgroup };
+inline void threadgroup_barrier(mem_flags) { shim::barrier(); }
+inline float simd_shuffle(float x, ushort lane) { return shim::shuffle(x, lane); }
+inline float simd_shuffle_xor(float x, ushort mask) {
+  return shim::shuffle(x, shim::thread_number % 32 ^ mask);
+}
+inline uint popcount(uint bits) { return __builtin_popcount(bits); }
+inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+
+namespace fast {
+inline float exp(float x) { return __builtin_expf(x); }
+}
+
+namespace precise {
+inline float tanh(float x) { return __builtin_tanhf(x); }
+}
+
+}  // namespace metal
+
+using namespace metal;
