@@ -52,6 +52,7 @@ engine:
   kernels: auto # auto or mlx
   threads: null # null: one for each core.
   share: true # Compute repeated images and prompt beginnings once.
+  strict: true # On a GPU, fix the shapes of kernels, so that batch settings cannot change answers.
 
 generation:
   max_tokens: null # Each job has its own default.

@@ -1,6 +1,6 @@
 """The interface between models and back ends."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Literal, Protocol, TypeAlias
@@ -40,6 +40,10 @@ class Ops(Protocol):
     # If set, a token's result is free of its neighbours only in arrays of exactly so many rows.
     # `linear` sees to that itself, most cheaply if it is given a multiple.
     tile_rows: int | None
+
+    @property
+    def kernels_ran(self) -> Mapping[str, str]:
+        """For each custom GPU kernel in use: its language, or "definition" if that ran instead."""
 
     def for_images(self) -> "Ops":
         """For an encoder, whose shapes depend on its one image alone."""

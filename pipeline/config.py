@@ -98,6 +98,7 @@ class EngineConfig(Section):
     kernels: Literal["auto", "mlx"]
     threads: Annotated[Positive, Field(le=1024)] | None
     share: bool
+    strict: bool
 
 
 class SamplerConfig(Section):

@@ -27,6 +27,10 @@ class CpuOps:
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
         self._scratch: dict[tuple[int, int], attention.Cache] = {}
 
+    @property
+    def kernels_ran(self) -> dict[str, str]:
+        return {}
+
     def for_images(self) -> "CpuOps":
         return self
 

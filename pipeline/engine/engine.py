@@ -23,11 +23,11 @@ class Engine:
         self, decoder: Decoder, encoder: Encoder | None, stopper: Stopper, limits: Limits
     ) -> None:
         self.scheduler = Scheduler(limits)
-        self._decoder, self._stopper, self._ops = decoder, stopper, decoder.ops
+        self._decoder, self._stopper, self.ops = decoder, stopper, decoder.ops
         self._cache = decoder.new_cache([kind.pages for kind in limits.caches])
         self._windows = [kind.window for kind in decoder.spec.kinds]
-        self._encodings = Encodings(self._ops, encoder, share=limits.share) if encoder else None
-        self._sampling = Sampling(self._ops, stopper.tokenizer, decoder.spec.sampled_tokens)
+        self._encodings = Encodings(self.ops, encoder, share=limits.share) if encoder else None
+        self._sampling = Sampling(self.ops, stopper.tokenizer, decoder.spec.sampled_tokens)
         self._unread: list[Sampled] = []
         self._prompt_tokens = self._answer_tokens = 0
 
@@ -66,10 +66,10 @@ class Engine:
         self._unread = [each for logits, rows in passes for each in self._sampling(logits, rows)]
         for row in (row for each in self._unread for row in each.rows):
             self.scheduler.sampled(row)
-        return self._read() if self._ops.eager else finished
+        return self._read() if self.ops.eager else finished
 
     def _forward(self, pieces: list[Piece]) -> Array | None:
-        ops, decoding = self._ops, sum(piece.decodes for piece in pieces)
+        ops, decoding = self.ops, sum(piece.decodes for piece in pieces)
         self._answer_tokens += decoding
         self._prompt_tokens += sum(piece.stop - piece.start for piece in pieces) - decoding
         batch = pack(pieces, self._encodings, self._windows, ops.tile_rows)
@@ -85,14 +85,14 @@ class Engine:
         places = {row: place for place, row in enumerate(rows, len(token_ids))}
         picks = np.arange(len(token_ids), dtype=np.int32)
         picks[: len(decoding)] = [places.get(piece.row, i) for i, piece in enumerate(decoding)]
-        known = [self._ops.array(token_ids), *(each.tokens for each in self._unread)]
-        return self._ops.xp.concatenate(known)[self._ops.array(picks)]
+        known = [self.ops.array(token_ids), *(each.tokens for each in self._unread)]
+        return self.ops.xp.concatenate(known)[self.ops.array(picks)]
 
     def _read(self) -> list[tuple[RowKey, Answer]]:
         finished = []
         for rows, *arrays in self._unread:
             values = [
-                [None] * len(rows) if a is None else self._ops.host(a).tolist() for a in arrays
+                [None] * len(rows) if a is None else self.ops.host(a).tolist() for a in arrays
             ]
             for row, token, logprob, state in zip(rows, *values, strict=True):
                 row.token_ids.append(token)

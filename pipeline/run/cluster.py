@@ -185,6 +185,7 @@ class Cluster:
             sum((usage.shared_tokens for usage in each), Counter[int]()),
             max((usage.kv_peak_bytes for usage in each), default=0),
             each[0].shares if each else [1.0] * len(self._plan.jobs),
+            {name: ran for usage in each for name, ran in usage.kernels_ran.items()},
         )
 
     def close(self) -> None:

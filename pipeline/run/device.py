@@ -1,10 +1,14 @@
 """Chooses the device and the back end, and says how much memory they have."""
 
+import logging
 import os
+import platform
+import re
 import sys
 from dataclasses import dataclass
+from importlib.metadata import distributions, version
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
 import psutil
 
@@ -13,22 +17,37 @@ from mlx_batch.mlx_kernels.ops import Ops
 from mlx_batch.mlx_kernels.quantised import Format
 from mlx_batch.pipeline.config import Config
 from mlx_batch.pipeline.errors import UsageError
+from mlx_batch.pipeline.models.spec import DecoderSpec
+
+log = logging.getLogger(__name__)
+# About the fewest tokens for which a product takes longer than reading its weights.
+_TILE_ROWS = {"metal": 64, "cuda": 128}
+_MAC_CPU_TILE_ROWS = 16  # On Linux, MLX's CPU sums in one order whatever the shape.
+_BUFFER_SHARE = 0.1  # Of the free memory, that MLX may keep in buffers to use again.
 
 
 @dataclass(frozen=True, slots=True)
 class Device:
     kind: Literal["cpu", "gpu"]
     name: str
-    kernels: str  # "mlx", or the instruction set of the tuned CPU kernels.
+    # "mlx" alone, with "metal" or "cuda" kernels, or the instruction set of the tuned CPU kernels.
+    kernels: str
     arithmetic: Literal["int8", "bfloat16", "float32"]  # Of the matrix products.
     exact: bool  # No weight is repacked into a form that only comes close.
     threads: int
     free_bytes: int
+    strict: bool = True  # The tuned CPU kernels always are.
+    tile_rows: int | None = None  # The tokens in each product, when strict.
+
+    @property
+    def on_mlx(self) -> bool:
+        return self.kernels in ("mlx", *_TILE_ROWS)
 
     def weight_bits(self, stored: Format | None, *, vision: bool) -> float:
         """The memory that one weight of a linear layer takes."""
-        if self.kernels == "mlx":
-            return sizes.mlx_bits(stored, 8 * self.bytes_per_activation, widen=not self.exact)
+        if self.on_mlx:
+            float_bits, blocks = 8 * self.bytes_per_activation, self.kernels != "mlx"
+            return sizes.mlx_bits(stored, float_bits, widen=not self.exact, blocks=blocks)
         from mlx_batch.mlx_kernels.cpu.isa import FORM
 
         group = FORM.coarse_group if vision else FORM.fine_group
@@ -38,39 +57,106 @@ class Device:
     def bytes_per_activation(self) -> int:
         return 2 if self.arithmetic == "bfloat16" else 4
 
-    def load_ops(self) -> Ops:
-        if self.kernels == "mlx":
-            from mlx_batch.mlx_kernels.definition import MlxOps
+    def load_ops(self, text: DecoderSpec | None = None) -> Ops:
+        """text: the model, whose attention kernel is then checked now, not in the first step."""
+        if not self.on_mlx:
+            from mlx_batch.mlx_kernels.cpu.backend import CpuOps
 
-            return MlxOps(gpu=self.kind == "gpu", dtype=self.arithmetic, widen=not self.exact)
-        from mlx_batch.mlx_kernels.cpu.backend import CpuOps
+            return CpuOps(int8=self.arithmetic == "int8", threads=self.threads)
+        import mlx.core as mx
 
-        return CpuOps(int8=self.arithmetic == "int8", threads=self.threads)
+        from mlx_batch.mlx_kernels.definition import MlxOps
+        from mlx_batch.mlx_kernels.gpu.kernels import Kernels, Language
+
+        ops = MlxOps(
+            gpu=self.kind == "gpu",
+            dtype=self.arithmetic,
+            widen=not self.exact,
+            strict=self.strict,
+            tile_rows=self.tile_rows,
+            kernels=None if self.kernels == "mlx" else Kernels(cast(Language, self.kernels)),
+        )
+        mx.set_cache_limit(int(_BUFFER_SHARE * self.free_bytes))
+        if wired := mx.device_info().get("max_recommended_working_set_size"):
+            mx.set_wired_limit(int(wired))  # Or macOS may page the weights out between steps.
+            mx.set_memory_limit(int(wired))  # Past this, MLX lets queued work finish first.
+        if text:
+            ops.prepare_attention(text.heads, text.kv_heads, text.head_size)
+        return ops
 
 
 def choose_device(config: Config) -> Device:
     engine, exact = config.engine, config.model.precision == "float32"
     if exact:
         os.environ.setdefault("MLX_ENABLE_TF32", "0")  # Or a GPU's float32 products are rounded.
-    import mlx.core as mx
-
-    has_gpu = engine.device != "cpu" and mx.is_available(mx.Device(mx.gpu))
-    if engine.device == "gpu" and not has_gpu:
-        raise UsageError("engine.device is gpu, but this build of MLX finds no GPU.")
-    facts = mx.device_info(mx.Device(mx.gpu if has_gpu else mx.cpu))
-    name, threads = str(facts.get("device_name", "unknown")), engine.threads or _cores()
-    if has_gpu:
-        # Metal gives the first figure, CUDA the second.
-        free = facts.get("max_recommended_working_set_size") or facts.get("free_memory")
-        room = int(free or _free_host_bytes())
-        return Device("gpu", name, "mlx", "float32" if exact else "bfloat16", exact, threads, room)
-    if engine.kernels == "mlx" or sys.platform == "darwin":
-        return Device("cpu", name, "mlx", "float32", exact, threads, _free_host_bytes())
+    # Or MLX on CUDA ends a run that has seen some hundreds of shapes, as images of any size give.
+    os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")
+    threads = engine.threads or _cores()
+    on_mlx = engine.kernels == "mlx" or sys.platform == "darwin"
+    if engine.device != "cpu" or on_mlx:
+        missing = _why_no_gpu(needs_mlx=on_mlx)
+        if engine.device != "cpu" and not missing:
+            return _gpu(config, threads)
+        if engine.device == "gpu":
+            raise UsageError(f"engine.device is gpu, but {missing}")
+        if engine.device == "auto" and _has_cuda_wheel():
+            log.warning("This runs on the CPU, as %s", missing)
+    name, free = _cpu_name(), _free_host_bytes()
+    if on_mlx:
+        tile = _MAC_CPU_TILE_ROWS if sys.platform == "darwin" else None
+        return Device("cpu", name, "mlx", "float32", exact, threads, free, engine.strict, tile)
     from mlx_batch.mlx_kernels.cpu.isa import FORM
 
-    return Device(
-        "cpu", name, FORM.name, "float32" if exact else "int8", exact, threads, _free_host_bytes()
+    return Device("cpu", name, FORM.name, "float32" if exact else "int8", exact, threads, free)
+
+
+def _why_no_gpu(*, needs_mlx: bool) -> str | None:
+    try:
+        import mlx.core as mx
+    except ImportError as error:  # As its CUDA build does, where there is no NVIDIA driver.
+        if needs_mlx:
+            raise UsageError(f"MLX cannot be loaded: {error}.") from None
+        return f"MLX cannot be loaded: {error}. Is the NVIDIA driver installed?"
+    if mx.is_available(mx.Device(mx.gpu)):
+        return None
+    if sys.platform == "darwin":
+        return "MLX finds no Metal device."
+    if not _has_cuda_wheel():
+        return "this is MLX's CPU build. For an NVIDIA GPU, install the package's 'cuda' extra."
+    return (
+        "MLX finds no CUDA device. If nvidia-smi shows one, MLX's CPU build may have overwritten "
+        "its CUDA build: run `pip install --force-reinstall --no-deps mlx-cuda-12=="
+        f"{version('mlx')}`."
     )
+
+
+def _has_cuda_wheel() -> bool:
+    return any(distributions(name="mlx-cuda-12"))
+
+
+def _gpu(config: Config, threads: int) -> Device:
+    import mlx.core as mx
+
+    facts, exact = mx.device_info(mx.Device(mx.gpu)), config.model.precision == "float32"
+    language = "metal" if mx.metal.is_available() else "cuda"
+    free = facts["max_recommended_working_set_size" if language == "metal" else "free_memory"]
+    return Device(
+        kind="gpu",
+        name=str(facts["device_name"]),
+        kernels="mlx" if config.engine.kernels == "mlx" else language,
+        arithmetic="float32" if exact else "bfloat16",
+        exact=exact,
+        threads=threads,
+        free_bytes=int(free),
+        strict=config.engine.strict,
+        tile_rows=_TILE_ROWS[language],
+    )
+
+
+def _cpu_name() -> str:
+    path = Path("/proc/cpuinfo")
+    named = path.exists() and re.search(r"model name\s*: (.+)", path.read_text())
+    return named[1] if named else platform.machine()
 
 
 def _container_limit(file: str) -> list[int]:

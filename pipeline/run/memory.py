@@ -14,9 +14,11 @@ from mlx_batch.pipeline.engine.pages import CacheKind
 from mlx_batch.pipeline.engine.scheduler import Limits
 from mlx_batch.pipeline.errors import UsageError
 from mlx_batch.pipeline.models.architecture import Architecture
+from mlx_batch.pipeline.models.spec import DecoderSpec
 from mlx_batch.pipeline.run.device import Device
 
 _CACHE_SHARE = 0.6  # Of the memory that the weights leave. The rest is for activations and images.
+_WORKING_COPIES = 4
 _TYPICAL_ROW_TOKENS = 1024
 # On a CPU, encoding an image takes far longer than decoding its answer. More rows in flight would
 # gain almost nothing, and would hold every answer back until all their images were encoded.
@@ -38,7 +40,7 @@ def weight_bytes(checkpoint: Checkpoint, model: Architecture, device: Device) ->
     for name, count, stored in _matrices(checkpoint, model):
         vision = bool(_VISION_NAME.search(name))
         as_linear = device.weight_bits(stored, vision=vision)
-        if _TABLE_NAME.search(name) and device.kernels != "mlx":  # Kept as stored, for look-ups.
+        if _TABLE_NAME.search(name) and not device.on_mlx:  # Kept as stored, for look-ups.
             bits += count * ((stored.stored_bits if stored else 16) + as_linear * model.text.tied)
         elif not (vision and not model.vision) and not ("lm_head" in name and model.text.tied):
             bits += count * as_linear
@@ -59,16 +61,30 @@ def _matrices(
     yield "vision", model.vision.parameters if model.vision else 0, None
 
 
+def _working_bytes(text: DecoderSpec, device: Device, pass_tokens: int) -> int:
+    """On a GPU, where there is no swap to fall back on: a few float32 copies of the logits, and of
+    a pass's widest activations.
+    """
+    if device.kind != "gpu":
+        return 0
+    return 4 * _WORKING_COPIES * (_MOST_PARALLEL * text.vocab_size + pass_tokens * text.mlp_width)
+
+
+def _shown(size: int) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
+
+
 def plan_memory(
     checkpoint: Checkpoint, model: Architecture, device: Device, engine: EngineConfig, n_ctx: int
 ) -> Memory:
     """`model.vision` is None if the job has no images."""
     text, weights = model.text, weight_bytes(checkpoint, model, device)
-    budget = int(_CACHE_SHARE * (device.free_bytes - weights))
     layer_bytes = 2 * PAGE_TOKENS * text.kv_heads * text.head_size * device.bytes_per_activation
     piece = min(engine.n_batch, engine.n_ubatch) + (
         model.vision.two_way_tokens if model.vision else 0
     )
+    working, left = _working_bytes(text, device, min(piece, n_ctx)), device.free_bytes - weights
+    budget = min(int(_CACHE_SHARE * left), left - working)
     slides = engine.swa == "window"
     kinds = [
         CacheKind(0, len(kind.layers) * layer_bytes, kind.window if slides else None, piece)
@@ -79,12 +95,15 @@ def plan_memory(
         return sum(kind.most_pages(tokens) * kind.page_bytes for kind in kinds)
 
     if row_bytes(1) > budget:
+        least = max(row_bytes(1) + working, math.ceil(row_bytes(1) / _CACHE_SHARE))
         raise UsageError(
-            f"The model needs {weights / 2**30:.1f} GiB in {device.arithmetic}, and room for its "
-            f"cache, but the {device.kind} has {device.free_bytes / 2**30:.1f} GiB free."
+            f"The model needs {_shown(weights)} for its weights with {device.arithmetic} "
+            f"arithmetic, and at least {_shown(least)} to work in, but the {device.kind.upper()} "
+            f"({device.name}) has {_shown(device.free_bytes)} free. Choose a smaller model or "
+            "quantisation."
         )
     slow_images = device.kind == "cpu" and model.vision
-    most = _MOST_PARALLEL_CPU_IMAGES if slow_images else _MOST_PARALLEL
+    most = _MOST_PARALLEL_CPU_IMAGES if slow_images else max(_MOST_PARALLEL, device.tile_rows or 0)
     fitting = budget // row_bytes(min(n_ctx, _TYPICAL_ROW_TOKENS))
     n_parallel = engine.n_parallel or max(1, min(most, fitting))
 

@@ -14,7 +14,7 @@ from mlx_batch.pipeline.errors import without_secrets
 from mlx_batch.pipeline.run.folder import FORMAT_VERSION
 from mlx_batch.pipeline.run.setup import Setup
 
-_NUMERICS = 1  # Raise it with any change to the code that alters an answer's bits.
+_NUMERICS = 2  # Raise it with any change to the code that alters an answer's bits.
 _PACKAGES = ("mlx-batch", "mlx", "numba", "numpy", "pillow", "pyarrow", "tokenizers")
 
 
@@ -32,6 +32,7 @@ def engine_identity(setup: Setup) -> dict[str, Any]:
             "kernels": device.kernels,
             "arithmetic": device.arithmetic,
             "exact_weights": device.exact,
+            "strict": device.strict,
             "numerics": _NUMERICS,
         },
     }

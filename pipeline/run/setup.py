@@ -154,6 +154,7 @@ class Setup:
             "device": device.kind,
             "kernels": device.kernels,
             "arithmetic": device.arithmetic,
+            "strict": device.strict,
             "threads": device.threads,
             "longest_row_in_memory": self.memory.longest_row,
         }
@@ -178,7 +179,7 @@ class Setup:
     def load_model(self) -> Model:
         self.checkpoint.download()
         weights, vision = self.checkpoint.weights(), self.architecture.vision
-        ops = self.device.load_ops()
+        ops = self.device.load_ops(self.architecture.text)
         decoder = Decoder(ops, weights, self.architecture.text)
         return decoder, vision.load(ops.for_images(), weights) if vision else None
 

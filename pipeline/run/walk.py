@@ -64,6 +64,8 @@ def run_together(
 
     began = time.perf_counter()
     executor.start(setups)
+    for job in jobs:
+        job.record["kernels_ran"] = executor.usage().kernels_ran
     with ExitStack() as stack:
         writers = [stack.enter_context(writing(job)) for job in jobs]
         loaded = time.perf_counter()
@@ -76,6 +78,8 @@ def run_together(
     show(now=True)
     seconds, usage, metrics = time.perf_counter() - loaded, executor.usage(), []
     for index, (job, tally) in enumerate(zip(jobs, tallies, strict=True)):
+        if usage.kernels_ran != job.record["kernels_ran"]:  # Ray's actors load the model late.
+            job.run.write_json("run.json", job.record | {"kernels_ran": usage.kernels_ran})
         rate = (tally.rows - tally.resumed_rows) / seconds
         metrics.append(
             asdict(tally)

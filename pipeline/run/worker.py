@@ -5,7 +5,7 @@ import math
 import time
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Protocol
@@ -31,6 +31,7 @@ class Usage:
     shared_tokens: Counter[int] = field(default_factory=Counter)
     kv_peak_bytes: int = 0
     shares: Sequence[float] = ()  # Of the time, that each job would have taken alone.
+    kernels_ran: Mapping[str, str] = field(default_factory=dict)  # See `Ops`.
 
 
 class Executor(Protocol):
@@ -95,9 +96,8 @@ class Worker:
     def usage(self) -> Usage:
         scheduler, jobs = self._engine.scheduler, range(len(self._setups))
         shares = [self._meter.share(job) for job in jobs] if len(jobs) > 1 else [1.0]
-        return Usage(
-            self._engine.images_encoded, scheduler.shared_tokens, scheduler.peak_bytes, shares
-        )
+        counts = self._engine.images_encoded, scheduler.shared_tokens, scheduler.peak_bytes
+        return Usage(*counts, shares, dict(self._engine.ops.kernels_ran))
 
     def close(self) -> None:
         vars(self).clear()

@@ -65,7 +65,7 @@ def test_mlx_types(cpu_ops, bits, group):
 @pytest.mark.parametrize("name", ["Q4_K", "Q5_0", "Q8_0", "Q6_K", "IQ3_XXS"])
 def test_planned_sizes_are_the_true_ones(cpu_ops, name):
     matrix = from_gguf(name)[0][:64]
-    kept = MlxOps(gpu=False, dtype="bfloat16").linear_weights(matrix).weight.arrays
+    kept = MlxOps(gpu=False, dtype="bfloat16").linear_weights(matrix).matrix.arrays
     bits = 8 * sum(array.nbytes for array in kept) / (64 * COLUMNS)
     assert bits == sizes.mlx_bits(matrix.format, 16, widen=True) <= 9
     kept = cpu_ops(int8=True).linear_weights(matrix)

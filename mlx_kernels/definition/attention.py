@@ -1,0 +1,48 @@
+"""Attention for many queries of one row: MLX's fused kernel, or else bounded pieces of scores."""
+
+from contextlib import suppress
+
+import mlx.core as mx
+
+_MOST_SCORES = 1 << 24
+
+
+def attend(
+    q: mx.array,
+    k: mx.array,
+    v: mx.array,
+    scale: float,
+    mask: mx.array | None = None,
+    cap: float = 0,
+) -> mx.array:
+    """[tokens, heads, size] to [queries, heads * size]. mask: bool [queries, keys]."""
+    (queries, heads, _), dtype = q.shape, q.dtype
+    q, k, v = (each.swapaxes(0, 1) for each in (q, k, v))
+    if not cap:  # The fused kernels have none.
+        # Unless it is forced, MLX builds all the scores for a shape that it cannot fuse, and on
+        # Metal for heads of 256 too. Forced, it refuses here, before any work.
+        with suppress(ValueError):
+            mixed = mx.fast.scaled_dot_product_attention(
+                q[None], k[None], v[None], scale=scale, mask=mask, force_fused=True
+            )
+            return mixed.swapaxes(1, 2).reshape(queries, -1)
+
+    q, k, v = (each.astype(mx.float32) for each in (q, k, v))
+    parts: list[mx.array] = []
+    for start in range(0, queries, step := max(1, _MOST_SCORES // (heads * k.shape[1]))):
+        rows = slice(start, start + step)
+        some = mx.depends(q[:, rows], parts[-1:])  # One piece after another, not all at once.
+        parts.append(_unfused(some, k, v, scale, None if mask is None else mask[rows], cap))
+    return mx.concatenate(parts).astype(dtype)
+
+
+def _unfused(
+    q: mx.array, k: mx.array, v: mx.array, scale: float, mask: mx.array | None, cap: float
+) -> mx.array:
+    """From [heads, tokens, size]."""
+    heads, queries, size = q.shape
+    scores = (q * (scale / (cap or 1))).reshape(len(k), -1, size) @ k.swapaxes(1, 2)
+    scores = (cap * mx.tanh(scores) if cap else scores).reshape(heads, queries, -1)
+    weights = mx.softmax(scores if mask is None else mx.where(mask, scores, -mx.inf), axis=-1)
+    mixed = weights.reshape(len(v), -1, v.shape[1]) @ v
+    return mixed.reshape(heads, queries, size).swapaxes(0, 1).reshape(queries, -1)

@@ -1,0 +1,48 @@
+"""Chains of element-wise operations, in float32, each of which `mx.compile` makes one kernel.
+
+None looks at a shape, so one compilation serves arrays of every size.
+"""
+
+import math
+
+import mlx.core as mx
+
+from mlx_batch.mlx_kernels.ops import Activation
+
+
+def epilogue(
+    y: mx.array,
+    bias: mx.array | None,
+    activation: Activation | None,
+    factor: mx.array | None,
+    residual: mx.array | None,
+) -> mx.array:
+    """activation(y + bias) * factor + residual"""
+    wide = y.astype(mx.float32)
+    wide = wide if bias is None else wide + bias
+    wide = wide if activation is None else _ACTIVATIONS[activation](wide)
+    wide = wide if factor is None else wide * factor
+    return (wide if residual is None else wide + residual).astype(y.dtype)
+
+
+def rotated(
+    first: mx.array, second: mx.array, cos: mx.array, sin: mx.array, is_first: mx.array
+) -> mx.array:
+    """Both halves of each head, along the axis of `is_first`, so that no copy need join them."""
+    turned = mx.where(is_first, first * cos - second * sin, second * cos + first * sin)
+    return turned.astype(first.dtype)
+
+
+def _silu(x: mx.array) -> mx.array:
+    return x * mx.sigmoid(x)
+
+
+def _gelu(x: mx.array) -> mx.array:
+    return 0.5 * x * (1 + mx.erf(x * math.sqrt(0.5)))
+
+
+def _gelu_tanh(x: mx.array) -> mx.array:
+    return 0.5 * x * (1 + mx.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+
+
+_ACTIVATIONS = {"silu": _silu, "gelu": _gelu, "gelu_tanh": _gelu_tanh}
