@@ -1,98 +1,118 @@
-"""Times the standard workloads through the command, and then on OpenVINO, one after the other.
+"""Times mlx-batch beside its peers, prints the tables, and draws the chart.
 
-The first run installs OpenVINO into an environment of its own (several GB, as it needs PyTorch).
-Run: python -m benchmarks.speed PHOTOS
+On a CPU the peers are llama.cpp and OpenVINO; on a GPU, mlx-vlm. The first run installs them and
+writes the models, about 15 GB in the user's cache folder. Each workload's result is saved as it
+comes, and the tables show all that are saved.
+
+Needs the `bench` extra. Run: python -m benchmarks.speed PHOTOS
 """
 
 import argparse
 import json
-import subprocess
 import sys
-import tempfile
-import venv
+from datetime import UTC, datetime
 from pathlib import Path
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-from platformdirs import user_cache_path
-
-from benchmarks.workloads import LONGEST_EDGE, MODEL, WORKLOADS, questions
-
-HERE = Path(__file__).parent
-PEER = user_cache_path("mlx-batch") / "openvino-peer"
+from benchmarks.chart import draw
+from benchmarks.commands import CACHE, call, say
+from benchmarks.compare import CPU_PEERS, GPU_PEERS, Bench, same_work
+from benchmarks.tables import tables
+from benchmarks.workloads import STANDARD, WORKLOADS, find_photos, rows_of
 
 
-def run(*command: object) -> str:
-    done = subprocess.run(list(map(str, command)), cwd=HERE.parent, capture_output=True, text=True)
-    if done.returncode:
-        raise SystemExit(f"{command} failed:\n{done.stderr[-4000:]}")
-    return done.stdout
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("photos", type=Path, help="a folder of JPEG files; 8 are used, and fewer will do")
+    add("--device", choices=["cpu", "avx2", "gpu"], help="avx2: both sides on AVX2 alone")
+    add(
+        "--workloads",
+        nargs="*",
+        choices=WORKLOADS,
+        metavar="NAME",
+        help=f"of {', '.join(WORKLOADS)}; with none, only the tables and the chart are made",
+    )
+    add(
+        "--peers",
+        nargs="*",
+        choices=CPU_PEERS + GPU_PEERS,
+        help="time only these, and keep the saved timings of the others",
+    )
+    add("--scale", type=float, default=1, help="multiplies the number of rows")
+    add("--profile", action="store_true", help="on a CPU, give our time by operation")
+    add("--thorough", action="store_true", help="try llama.cpp at all its listed settings")
+    add("--mmproj", choices=["F16", "BF16", "Q8_0"], help="default: the fastest for llama.cpp")
+    add("--llama-server", type=Path, help="use this build of it")
+    add("--results", type=Path, help="the folder for results and chart; default: in the cache")
+    arguments = parser.parse_args()
+    arguments.device = arguments.device or ("gpu" if _has_gpu() else "cpu")
+    if arguments.profile and arguments.device == "gpu":
+        parser.error("--profile needs a CPU: a GPU's operations do not run as they are called")
+    usual = {"cpu": CPU_PEERS, "avx2": CPU_PEERS[:1], "gpu": GPU_PEERS}[arguments.device]
+    if arguments.peers is None:
+        arguments.peers = usual
+    if not set(arguments.peers) <= set(usual):
+        parser.error(f"on {arguments.device}, the peers are: {', '.join(usual)}")
+    if arguments.workloads is None:
+        arguments.workloads = STANDARD if arguments.device == "gpu" else WORKLOADS
+    return arguments
 
 
-def install_peer() -> None:
-    requirements, installed = HERE / "openvino-requirements.txt", PEER / "requirements.txt"
-    if installed.exists() and installed.read_text() == requirements.read_text():
-        return
-    print(f"Installing OpenVINO in {PEER}", file=sys.stderr)
-    venv.create(PEER, clear=True, with_pip=True)
-    run(PEER / "bin/pip", "install", "--requirement", requirements)
-    run(PEER / "bin/pip", "uninstall", "--yes", "openvino-telemetry")  # It reports usage.
-    installed.write_text(requirements.read_text())
+def _has_gpu() -> bool:
+    import mlx.core as mx
+
+    return sys.platform == "darwin" or mx.is_available(mx.Device(mx.gpu))
 
 
-def time_peer(name: str, photos: Path, scale: int) -> dict:
-    peer = PEER / "bin/python", "-m", "benchmarks.openvino_peer"
-    return json.loads(run(*peer, PEER / "export", photos, name, scale).splitlines()[-1])
+def _best_mmproj(device: str) -> str:
+    """BF16 is the fastest type for llama.cpp where the CPU multiplies it, and else the slowest."""
+    has_bf16 = device == "cpu" and "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+    return "BF16" if has_bf16 else "F16"
 
 
-def time_ours(name: str, photos: Path, scale: int) -> dict:
-    rows = questions(name, photos, scale)
-    columns = {"prompt": [prompt for _, prompt in rows]}
-    if rows[0][0]:
-        columns["image"] = [photo.read_bytes() for photo, _ in rows]
-    with tempfile.TemporaryDirectory() as folder:
-        data, output = Path(folder) / "rows.parquet", Path(folder) / "run"
-        pq.write_table(pa.table(columns), data)
-        run(
-            Path(sys.executable).with_name("mlx-batch"),
-            "run",
-            "job=generate",
-            f"model.path={MODEL}",
-            f"input.path={data}",
-            f"output.path={output}",
-            "engine.device=cpu",
-            f"image.longest_edge={LONGEST_EDGE}",
-            f"generation.max_tokens={WORKLOADS[name].tokens}",
-            "generation.ignore_eos=true",
-        )
-        record = json.loads((output / "run.json").read_text())
-        return json.loads((output / "metrics.json").read_text()) | record["engine"]
+def time_workload(name: str, bench: Bench, arguments: argparse.Namespace, path: Path) -> None:
+    workload, when = WORKLOADS[name], {"when": datetime.now(UTC).isoformat(timespec="seconds")}
+    rows = rows_of(workload, find_photos(arguments.photos), arguments.scale)
+    say(f"{name}: {len(rows)} rows")
+    ours = bench.time_ours(workload, rows) | when
+    say(f"  mlx-batch: {ours['seconds']:.1f} s")
+    threads = ours["engine"]["threads"]
+    saved = json.loads(path.read_text())["peers"] if path.exists() else {}
+    peers = {peer: timings for peer, timings in saved.items() if same_work(ours, timings[0])}
+    result = {"workload": name, "rows": len(rows), "ours": ours, "peers": peers}
+    if bench.device != "gpu":
+        result["peak"] = call("benchmarks.peak", threads, env=bench.env)
+    path.write_text(json.dumps(result, indent=1))
+    for peer in arguments.peers:
+        for timing in (timings := bench.time_peer(peer, workload, rows, threads)):
+            if not same_work(ours, timing):
+                raise SystemExit(f"{peer} did other work on {name}: {timing} against {ours}")
+        if timings:
+            peers[peer] = [timing | when for timing in timings]
+            path.write_text(json.dumps(result, indent=1))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photos", type=Path, help="a folder of at least 8 JPEG files")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--scale", type=int, default=1, help="multiplies the number of rows")
-    parser.add_argument("--no-peer", action="store_true", help="time mlx-batch alone")
-    arguments = parser.parse_args()
-    job = arguments.photos.absolute(), arguments.scale
-    if not arguments.no_peer:
-        install_peer()
-
-    print("| Workload | Rows | mlx-batch, rows/s | OpenVINO, rows/s (best batch) | Ratio |")
-    print("|---|---|---|---|---|")
+    arguments = parse_arguments()
+    device, server = arguments.device, arguments.llama_server
+    mmproj = arguments.mmproj or _best_mmproj(device)
+    bench = Bench(
+        device, mmproj, server and server.absolute(), arguments.profile, arguments.thorough
+    )
+    folder = arguments.results or CACHE / "benchmark-results" / device
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = {name: folder / f"{name}.json" for name in WORKLOADS}
     for name in arguments.workloads:
-        ours, comparison = time_ours(name, *job), "| |"
-        if not arguments.no_peer:
-            peer = time_peer(name, *job)
-            if peer["prompt_tokens"] != ours["prompt_tokens"]:
-                raise SystemExit(f"The two did different work on {name}: {ours} against {peer}")
-            ratio = ours["rows_per_s"] / peer["rows_per_s"]
-            comparison = f"{peer['rows_per_s']:.3f} ({peer['batch']}) | {ratio:.2f} |"
-        print(f"| {name} | {ours['rows']} | {ours['rows_per_s']:.3f} | {comparison}", flush=True)
-    versions = "" if arguments.no_peer else f" OpenVINO {peer['version']}."
-    print(f"\n{ours['threads']} threads, {ours['kernels']} kernels.{versions}")
+        time_workload(name, bench, arguments, paths[name])
+    results = [json.loads(path.read_text()) for path in paths.values() if path.exists()]
+    if not results:
+        raise SystemExit(f"{folder} has no results.")
+    print(tables(results, device))
+    if compared := [result for result in results if result["peers"]]:
+        draw(compared, device, folder / "speed.png")
+        say(f"The chart is {folder / 'speed.png'}")
 
 
 if __name__ == "__main__":

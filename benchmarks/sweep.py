@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.speed import run
+from benchmarks.commands import run
 from mlx_batch.jobs.stored import Sweep
 from mlx_batch.pipeline.run.folder import Run
 

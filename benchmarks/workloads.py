@@ -1,24 +1,52 @@
-"""The three standard workloads. Both the peer's environment and ours import this."""
+"""What is timed, and the settings at which each peer is tried. The peers import this too."""
 
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.models.shapes import GEMMA, QWEN, SMOLVLM, Shape
+
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 LONGEST_EDGE = 1024
+QWEN_IMAGE_TOKENS = 1024
+MLX_VLM_BATCHES = (1, 4, 8, 16, 32, 64)
 CAPTION_PROMPT = "Describe this image in detail."
 _THINGS = ["person", "dog", "car", "chair", "bottle", "tree", "window", "table"]
 
 
+class Row(NamedTuple):
+    photo: Path | None
+    prompt: str
+
+
 class Workload(NamedTuple):
+    task: str  # caption, ask, text or decode.
+    shape: Shape
+    mix: str  # Of the GGUF file.
     rows: int  # At --scale 1.
     tokens: int
-    peer_batches: tuple[int, ...]  # The peer is timed at each size, and its best is taken.
+    target: float  # Times the fastest CPU peer.
+    batches: tuple[int, ...] = ()  # The sizes at which OpenVINO is timed.
 
 
 WORKLOADS = {
-    "caption": Workload(rows=8, tokens=48, peer_batches=(1, 4, 8)),
-    "ask": Workload(rows=16, tokens=16, peer_batches=(1, 8)),
-    "text": Workload(rows=64, tokens=64, peer_batches=(16, 32, 64)),
+    "caption": Workload("caption", SMOLVLM, "Q8_0", rows=8, tokens=48, target=2, batches=(1, 8)),
+    "ask": Workload("ask", SMOLVLM, "Q8_0", rows=16, tokens=16, target=4, batches=(8,)),
+    "text": Workload("text", SMOLVLM, "Q8_0", rows=64, tokens=64, target=2, batches=(32, 64)),
+}
+STANDARD = tuple(WORKLOADS)
+_RANDOM = {
+    f"{name}-{mix}": (shape, mix)
+    for name, shape in {"qwen": QWEN, "gemma": GEMMA}.items()
+    for mix in ("Q8_0", "Q4_K_M")
+}
+WORKLOADS |= {
+    name: Workload("caption", *model, rows=2, tokens=48, target=2)
+    for name, model in _RANDOM.items()
+}
+WORKLOADS["decode-smolvlm"] = Workload("decode", SMOLVLM, "Q8_0", rows=1, tokens=128, target=1)
+WORKLOADS |= {
+    f"decode-{name}": Workload("decode", *model, rows=1, tokens=32, target=1)
+    for name, model in _RANDOM.items()
 }
 
 
@@ -29,12 +57,12 @@ def find_photos(folder: Path) -> list[Path]:
     return photos
 
 
-def questions(name: str, folder: Path, scale: int) -> list[tuple[Path | None, str]]:
-    """Each row's photo and prompt. No photo is used twice, as that would be shared work."""
-    photos, rows = find_photos(folder), WORKLOADS[name].rows * scale
-    if name == "caption":
-        return [(photo, CAPTION_PROMPT) for photo in photos[:rows]]
-    if name == "ask":
+def rows_of(workload: Workload, photos: list[Path], scale: float) -> list[Row]:
+    """No photo is used twice, as that would be shared work. So few photos make few rows."""
+    count = 1 if workload.task == "decode" else max(1, round(workload.rows * scale))
+    if workload.task == "caption":
+        return [Row(photo, CAPTION_PROMPT) for photo in photos[:count]]
+    if workload.task == "ask":
         asked = [f"Where is the {thing} in this image?" for thing in _THINGS]
-        return [(photo, question) for photo in photos for question in asked][:rows]
-    return [(None, f"Write story number {i} about a {_THINGS[i % 8]}.") for i in range(rows)]
+        return [Row(photo, question) for photo in photos for question in asked][:count]
+    return [Row(None, f"Write story number {i} about a {_THINGS[i % 8]}.") for i in range(count)]

@@ -1,0 +1,44 @@
+"""Runs other programs, and keeps what they make in the user's cache folder."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from platformdirs import user_cache_path
+
+CACHE = user_cache_path("mlx-batch")
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def run(*command: object, env: Mapping[str, str] | None = None) -> str:
+    words, root = list(map(str, command)), Path(__file__).parents[1]
+    variables = {**os.environ, **(env or {})}
+    done = subprocess.run(words, cwd=root, env=variables, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"{' '.join(words)[:500]} failed:\n{done.stderr[-4000:]}")
+    return done.stdout
+
+
+def call(
+    module: str, job: object, python: object = sys.executable, env: Mapping[str, str] | None = None
+) -> Any:
+    """Run a module that takes JSON as its argument, and prints JSON as its last line."""
+    printed = run(python, "-m", module, json.dumps(job, default=str), env=env)
+    return json.loads(printed.splitlines()[-1])
+
+
+def made(path: Path, make: Callable[[Path], object]) -> Path:
+    """Make a file or folder once. It takes its name only when it is whole."""
+    if not path.exists():
+        say(f"Making {path}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        make(partial := path.with_stem(f"{path.stem}-partial"))
+        partial.rename(path)
+    return path

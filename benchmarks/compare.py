@@ -1,0 +1,104 @@
+"""Times one workload on mlx-batch and on each peer, and checks that all did the same work."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.commands import call, say
+from benchmarks.models.random_gguf import mmproj_file, model_file
+from benchmarks.models.shapes import QWEN, SMOLVLM
+from benchmarks.peers import llama_build, llama_cpp
+from benchmarks.peers.environment import python_with
+from benchmarks.workloads import (
+    LONGEST_EDGE,
+    MLX_VLM_BATCHES,
+    MODEL,
+    QWEN_IMAGE_TOKENS,
+    Row,
+    Workload,
+)
+
+CPU_PEERS, GPU_PEERS = ("llama.cpp", "OpenVINO"), ("mlx-vlm",)
+_ONLY_AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
+
+
+@dataclass(frozen=True, slots=True)
+class Bench:
+    """What all the workloads of a run have in common."""
+
+    device: str  # cpu, avx2 or gpu.
+    mmproj: str
+    llama_server: Path | None
+    profile: bool
+    thorough: bool
+
+    @property
+    def env(self) -> dict[str, str]:
+        return _ONLY_AVX2 if self.device == "avx2" else {}
+
+    def _gguf(self, workload: Workload, rows: list[Row]) -> tuple[Path, Path | None]:
+        shape, mix, sees = workload.shape, workload.mix, rows[0].photo
+        if shape == SMOLVLM:
+            return llama_build.smolvlm_model(mix), sees and llama_build.smolvlm_mmproj(self.mmproj)
+        return model_file(shape, mix), sees and mmproj_file(shape, self.mmproj)
+
+    def time_ours(self, workload: Workload, rows: list[Row]) -> dict:
+        """SmolVLM is read as it is published; the others from the files that llama.cpp gets."""
+        on_gpu = self.device == "gpu"
+        overrides = [f"engine.device={'gpu' if on_gpu else 'cpu'}"]
+        if workload.shape == SMOLVLM:
+            overrides += [f"model.path={MODEL}", f"image.longest_edge={LONGEST_EDGE}"]
+        else:
+            model, mmproj = self._gguf(workload, rows)
+            overrides += [f"model.path={model}", f"model.mmproj={mmproj or 'null'}"]
+        if workload.shape == QWEN:
+            overrides.append(f"image.min_tokens={QWEN_IMAGE_TOKENS}")
+        job = {"rows": rows, "tokens": workload.tokens, "overrides": overrides}
+        # A GPU compiles its kernels in each process.
+        return call(
+            "benchmarks.ours", job | {"profile": self.profile, "warm_up": on_gpu}, env=self.env
+        )
+
+    def time_peer(self, peer: str, workload: Workload, rows: list[Row], threads: int) -> list[dict]:
+        """A timing for each of its settings, or none if it does not take part in this workload."""
+        if peer == "llama.cpp":
+            return self._time_llama_cpp(workload, rows, threads)
+        if not workload.batches:
+            return []
+        name = peer.lower().replace("-", "_")
+        job = {"model": MODEL, "rows": rows, "tokens": workload.tokens}
+        job["batches"] = MLX_VLM_BATCHES if peer == "mlx-vlm" else workload.batches
+        return call(f"benchmarks.peers.{name}", job, python_with(name))
+
+    def _time_llama_cpp(self, workload: Workload, rows: list[Row], threads: int) -> list[dict]:
+        server, (model, mmproj) = (
+            self.llama_server or llama_build.server(),
+            self._gguf(workload, rows),
+        )
+        libraries = [llama_build.avx2_library().parent] if self.device == "avx2" else []
+        command = [server, "--model", model, "--threads", threads]
+        if mmproj:
+            command += ["--mmproj", mmproj]
+        if mmproj and workload.shape == QWEN:
+            command += ["--image-min-tokens", QWEN_IMAGE_TOKENS]
+        version = (
+            server if self.llama_server else f"from {llama_build.PACKAGE} {llama_build.VERSION}"
+        )
+        timings = []
+        for slots, flags in llama_cpp.settings_for(rows, thorough=self.thorough):
+            timing = llama_cpp.time_server(
+                [*command, *flags.split()],
+                [*libraries, server.parent],
+                workload.shape,
+                rows,
+                workload.tokens,
+                slots,
+            )
+            settings = f"-np {slots} {flags}" + (f", {self.mmproj} mmproj" if mmproj else "")
+            say(f"  llama.cpp, {settings}: {timing['seconds']:.1f} s")
+            timings.append(timing | {"settings": settings, "version": str(version)})
+        return timings
+
+
+def same_work(ours: dict, theirs: dict) -> bool:
+    """Tiles are among a prompt's tokens."""
+    return all(ours[count] == theirs[count] for count in ("prompt_tokens", "new_tokens"))

@@ -1,0 +1,107 @@
+"""Writes GGUF files with a real model's shape and random weights, which llama.cpp loads too."""
+
+import zlib
+from functools import partial
+from pathlib import Path
+
+import gguf
+import ml_dtypes
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+from benchmarks.blocks import random_blocks
+from benchmarks.commands import CACHE, made
+from benchmarks.models.shapes import Shape
+from benchmarks.models.tensors import Tensor, text_tensors, tower_tensors
+from benchmarks.models.vocabularies import tokenizer_keys
+
+FOLDER = CACHE / "benchmark-models"
+_FLOATS = {Type.F32: np.float32, Type.F16: np.float16, Type.BF16: ml_dtypes.bfloat16}
+_OWN_KEYS = {
+    "qwen3vl": {
+        "context_length": 262144,
+        "rope.freq_base": 5e6,
+        "rope.dimension_sections": [24, 20, 20, 0],
+    },
+    "gemma3": {
+        "context_length": 131072,
+        "rope.freq_base": 1e6,
+        "rope.scaling.type": "linear",
+        "rope.scaling.factor": 8.0,
+        "attention.sliding_window": 1024,
+    },
+}
+
+
+def _random_bytes(name: str, tensor: Tensor) -> np.ndarray:
+    seed, sizes = zlib.crc32(name.encode()), tensor.shape
+    if tensor.type not in _FLOATS:
+        return random_blocks(tensor.type, *sizes, seed)
+    values = np.random.default_rng(seed).standard_normal(sizes, np.float32) / 32
+    values += len(sizes) == 1 and name.endswith("weight")  # A norm's.
+    return values.astype(_FLOATS[tensor.type]).view(np.uint8)
+
+
+def _write(path: Path, architecture: str, keys: dict, tensors: dict[str, Tensor]) -> None:
+    writer = gguf.GGUFWriter(path, architecture, use_temp_file=True)
+    for key, value in keys.items():
+        if type(value) is int:  # The package would make it signed, which llama.cpp refuses.
+            writer.add_uint32(key, value)
+        else:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, tensor in tensors.items():
+        writer.add_tensor(name, _random_bytes(name, tensor), raw_dtype=tensor.type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def write_model(shape: Shape, mix: str, path: Path) -> None:
+    text, name = shape.text, shape.architecture
+    own = _OWN_KEYS[name] | {
+        "block_count": text.layers,
+        "embedding_length": text.width,
+        "feed_forward_length": text.mlp_width,
+        "attention.head_count": text.heads,
+        "attention.head_count_kv": text.kv_heads,
+        "attention.key_length": text.head_size,
+        "attention.value_length": text.head_size,
+        "attention.layer_norm_rms_epsilon": 1e-6,
+    }
+    if deep := len(shape.tower.deep_blocks):
+        own["n_deepstack_layers"] = deep
+    keys = {f"{name}.{key}": value for key, value in own.items()} | tokenizer_keys(shape)
+    _write(path, name, keys, text_tensors(shape, mix))
+
+
+def write_mmproj(shape: Shape, kind: str, path: Path) -> None:
+    tower, is_qwen = shape.tower, shape.architecture == "qwen3vl"
+    vision = {
+        "image_size": tower.image_edge,
+        "patch_size": tower.patch_edge,
+        "embedding_length": tower.width,
+        "feed_forward_length": tower.mlp_width,
+        "block_count": tower.blocks,
+        "projection_dim": shape.text.width,
+        "attention.head_count": tower.heads,
+        "attention.layer_norm_epsilon": 1e-6,
+        **dict.fromkeys(("image_mean", "image_std"), [0.5] * 3),
+    }
+    if is_qwen:
+        vision["spatial_merge_size"] = 2
+        vision["is_deepstack_layers"] = [i in tower.deep_blocks for i in range(tower.blocks)]
+    keys = {f"clip.vision.{key}": value for key, value in vision.items()} | {
+        "clip.has_vision_encoder": True,
+        "clip.use_gelu": True,
+        "clip.projector_type": "qwen3vl_merger" if is_qwen else "gemma3",
+    }
+    _write(path, "clip", keys, tower_tensors(shape, Type[kind]))
+
+
+def model_file(shape: Shape, mix: str) -> Path:
+    return made(FOLDER / f"{shape.name}-{mix}.gguf", partial(write_model, shape, mix))
+
+
+def mmproj_file(shape: Shape, kind: str) -> Path:
+    return made(FOLDER / f"mmproj-{shape.name}-{kind}.gguf", partial(write_mmproj, shape, kind))

@@ -1,0 +1,61 @@
+"""Made-up vocabularies of the real size and kind, as GGUF keys."""
+
+import string
+from itertools import chain, islice, product
+
+from gguf import TokenType
+from tokenizers.pre_tokenizers import ByteLevel
+
+from benchmarks.models.shapes import Shape
+
+_QWEN_CONTROL = ["im_start", "im_end", "vision_start", "vision_end", "image_pad"]
+_GEMMA_CONTROL = ["pad", "eos", "bos", "start_of_turn", "end_of_turn"]
+_GEMMA_CONTROL += ["start_of_image", "end_of_image"]
+
+
+def _words(space: str, shortest: int, count: int) -> list[str]:
+    letters = space + string.ascii_letters + string.digits + "."
+    words = chain.from_iterable(product(letters, repeat=n) for n in range(shortest, 4))
+    return list(map("".join, islice(words, count)))
+
+
+def _qwen(size: int) -> dict:
+    control, letters = [f"<|{name}|>" for name in _QWEN_CONTROL], sorted(ByteLevel.alphabet())
+    words = _words("Ġ", 2, size - len(control) - len(letters))
+    return {
+        "model": "gpt2",
+        "pre": "qwen2",
+        "tokens": control + letters + words,
+        "token_type": [TokenType.CONTROL.value] * len(control)
+        + [TokenType.NORMAL.value] * (size - len(control)),
+        "merges": [f"{word[:-1]} {word[-1]}" for word in words],
+        "eos_token_id": control.index("<|im_end|>"),
+        "add_bos_token": False,
+    }
+
+
+def _gemma(size: int) -> dict:
+    kinds = {f"<{name}>": TokenType.CONTROL for name in _GEMMA_CONTROL}
+    kinds |= {"<unk>": TokenType.UNKNOWN} | {f"<0x{i:02X}>": TokenType.BYTE for i in range(256)}
+    kinds |= dict.fromkeys(_words("▁", 1, size - len(kinds)), TokenType.NORMAL)
+    tokens = list(kinds)
+    roles = {"padding": "<pad>", "eos": "<eos>", "bos": "<bos>", "unknown": "<unk>"}
+    return {
+        "model": "llama",
+        "tokens": tokens,
+        "token_type": [kind.value for kind in kinds.values()],
+        "scores": [-float(rank) for rank in range(size)],
+        **{f"{role}_token_id": tokens.index(token) for role, token in roles.items()},
+        "add_bos_token": True,
+        "add_space_prefix": False,
+    }
+
+
+def tokenizer_keys(shape: Shape) -> dict:
+    is_qwen = shape.architecture == "qwen3vl"
+    keys = (_qwen if is_qwen else _gemma)(shape.text.vocabulary)
+    # Enough for one turn, which is all that a benchmark asks.
+    template = f"{shape.before}{{{{ messages[0].content }}}}{{{{ {shape.after!r} }}}}"
+    return {"tokenizer.chat_template": template} | {
+        f"tokenizer.ggml.{key}": value for key, value in keys.items()
+    }

@@ -1,0 +1,82 @@
+"""Measures this machine's limits: int8 dot products in registers, and reading from memory.
+
+Run: python -m benchmarks.peak THREADS
+"""
+
+import json
+import sys
+import timeit
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from mlx_batch.mlx_kernels.cpu.isa import FORM
+
+_CHAINS = 12  # Enough to hide the instruction's latency, and few enough for 16 registers.
+_ROUNDS = 2_000_000
+_BYTES, _STREAMS = 1 << 30, 4
+
+
+@intrinsic
+def _dots(_: Any, values: Any, rounds: Any) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        sums = ir.VectorType(ir.IntType(32), FORM.lanes)
+        as_bytes = ir.VectorType(ir.IntType(8), 4 * FORM.lanes)
+        data = context.make_array(values)(context, builder, args[0]).data
+        data = builder.bitcast(data, sums.as_pointer())
+        places = [cgutils.gep(builder, data, i) for i in range(_CHAINS + 1)]
+        weights, *firsts = (builder.load(place, align=4) for place in places)
+        weights = builder.bitcast(weights, as_bytes)
+        chains = [cgutils.alloca_once_value(builder, first) for first in firsts]
+        with cgutils.for_range(builder, args[1]):
+            for chain in chains:  # Each sum is an operand too, so no product can leave the loop.
+                own = builder.load(chain)
+                builder.store(
+                    FORM.dot(builder, own, weights, builder.bitcast(own, as_bytes)), chain
+                )
+        for chain, place in zip(chains, places[1:], strict=True):
+            builder.store(builder.load(chain), place, align=4)
+        return context.get_dummy_value()
+
+    return numba.void(values, numba.int64), emit
+
+
+@numba.njit(nogil=True)
+def _multiply(values: np.ndarray) -> None:
+    _dots(values, _ROUNDS)
+
+
+@numba.njit(nogil=True)
+def _read(streams: np.ndarray) -> int:
+    total = 0
+    for i in range(streams.shape[1]):
+        for stream in range(_STREAMS):
+            total ^= streams[stream, i]
+    return total
+
+
+def _best_seconds(work: Callable[[np.ndarray], Any], parts: np.ndarray, repeat: int) -> float:
+    """With a thread for each part."""
+    with ThreadPoolExecutor(len(parts)) as pool:
+        return min(timeit.repeat(lambda: list(pool.map(work, parts)), number=1, repeat=repeat))
+
+
+def measure_peak(threads: int) -> dict[str, float]:
+    """A multiplication and an addition are two operations."""
+    registers = np.ones((threads, _CHAINS + 1, FORM.lanes), np.int32)
+    operations = threads * _ROUNDS * _CHAINS * FORM.lanes * 8
+    memory = np.ones((threads, _STREAMS, _BYTES // (8 * threads * _STREAMS)), np.int64)
+    return {
+        "operations_per_s": operations / _best_seconds(_multiply, registers, 40),
+        "bytes_per_s": memory.nbytes / _best_seconds(_read, memory, 10),
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure_peak(int(sys.argv[1]))))

@@ -1,0 +1,1 @@
+"""The programs that mlx-batch is compared with."""

@@ -1,0 +1,33 @@
+"""What the Python peers share. Each runs in its own environment, without mlx-batch."""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+
+# Answers rows of (photo or None, prompt) with so many tokens each, and counts the tokens in all the
+# prompts and in all the answers.
+Generate = Callable[[list, int], tuple[int, int]]
+
+
+def time_batches(load: Callable[[str], Generate], version: str, *, warm_up_rows: int = 0) -> None:
+    """Print a timing for each batch size. Each follows a short run, as peers compile on first use.
+
+    warm_up_rows: 0 for a whole batch.
+    """
+    job = json.loads(sys.argv[1])
+    generate, rows, timings = load(job["model"]), job["rows"], []
+    for size in sorted({min(size, len(rows)) for size in job["batches"]}):
+        generate(rows[: warm_up_rows or size], 2)
+        began = time.perf_counter()
+        counts = [generate(rows[i : i + size], job["tokens"]) for i in range(0, len(rows), size)]
+        timings.append(
+            {
+                "seconds": time.perf_counter() - began,
+                "prompt_tokens": sum(prompt for prompt, _ in counts),
+                "new_tokens": sum(new for _, new in counts),
+                "settings": f"batch {size}",
+                "version": version,
+            }
+        )
+    print(json.dumps(timings))
