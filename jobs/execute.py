@@ -73,7 +73,7 @@ def conclude(jobs: Sequence[Job], write: Callable[[bool], object]) -> None:
     """
     if sharded := [job for job in jobs if job.setup.config.input.shards > 1]:
         write(False)
-    if all(job.run.has_all(job.rows) for job in sharded):
+    if all(len(job.run.stored_rows(job.rows)) == job.rows for job in sharded):
         write(True)
 
 

@@ -6,14 +6,17 @@ from array import array
 import numpy as np
 
 from mlx_batch.jobs.compose import Composed
-from mlx_batch.jobs.display import printable, showing_log
+from mlx_batch.jobs.display import printable, showing_log, showing_progress
 from mlx_batch.jobs.execute import warn
 from mlx_batch.jobs.tasks import job_input, task_of
 from mlx_batch.pipeline.errors import RowError
-from mlx_batch.pipeline.run.prepare import fetched, misfit, tokenise
+from mlx_batch.pipeline.run.prepare import fetched, misfit, to_tokenise
+from mlx_batch.pipeline.run.questions import Question
 from mlx_batch.pipeline.run.setup import Setup
+from mlx_batch.pipeline.run.walk import Tally
 
 _SHOWN_ROWS, _SHOWN_CHARACTERS = 5, 4000
+_PROGRESS_ROWS = 256
 
 
 class _Faults:
@@ -40,21 +43,24 @@ def plan(composed: Composed) -> str:
 
     count, given = source.rows_within(config.input.limit), config.input
     share = range(*(count * each // given.shards for each in (given.shard, given.shard + 1)))
-    rows, lengths, example = 0, array("i"), None
+    tally, lengths, example = Tally(), array("i"), None
     misfits, unreadable = _Faults("Rows that will not fit"), _Faults("Rows that cannot be read")
-    for question in fetched(setup.reader.questions(source.slices(share))):
-        rows += 1
-        try:
-            ids = tokenise(setup, question).ids
-        except RowError as error:
-            unreadable.add(question.origin.row, str(error))
-            continue
-        lengths.append(len(ids))
-        example = example or (question.origin.row, ids.tolist())
-        if reason := misfit(setup, len(ids)):
-            misfits.add(question.origin.row, reason)
+    with showing_log(), showing_progress(len(share)) as progress:
+        for question in fetched(setup.reader.questions(source.slices(share))):
+            if tally.rows % _PROGRESS_ROWS == 0:
+                progress([tally])
+            tally.rows += 1
+            tally.input_rows += question.key.item == 0
+            try:
+                lengths.append(setup.tokeniser.count(*to_tokenise(question)))
+            except RowError as error:
+                unreadable.add(question.origin.row, str(error))
+                continue
+            example = example or question
+            if reason := misfit(setup, lengths[-1]):
+                misfits.add(question.origin.row, reason)
 
-    lines = [*_settings(setup), "", f"Rows: {rows:,}"]
+    lines = [*_settings(setup), "", f"Rows: {tally.rows:,}"]
     if lengths:
         low, median, high = np.percentile(lengths, [0, 50, 100])
         lines.append(
@@ -62,7 +68,7 @@ def plan(composed: Composed) -> str:
         )
     lines += [str(misfits), str(unreadable), _memory(setup, lengths)]
     if example:
-        lines += ["", f"Prompt of row {example[0]}:", _rendered(setup, example[1])]
+        lines += ["", f"Prompt of row {example.key.row}:", _rendered(setup, example)]
     return printable("\n".join(lines))
 
 
@@ -102,10 +108,11 @@ def _memory(setup: Setup, lengths: "array[int]") -> str:
     )
 
 
-def _rendered(setup: Setup, ids: list[int]) -> str:
+def _rendered(setup: Setup, question: Question) -> str:
+    ids = setup.tokeniser.tokenise(*to_tokenise(question)).ids.tolist()
     text = setup.tokeniser.tokenizer.decode(ids, control=True)
     if processor := setup.tokeniser.processor:
-        token = setup.tokeniser.tokenizer.decode([processor.token_id], control=True)
+        token = setup.tokeniser.tokenizer.spelling(processor.token_id)
         runs = re.compile(f"(?:{re.escape(token)}){{2,}}")
         text = runs.sub(lambda run: f"[{len(run[0]) // len(token)} x {token}]", text)
     half = _SHOWN_CHARACTERS // 2

@@ -87,10 +87,7 @@ def _as_recorded(run: Run, overrides: Sequence[Overrides]) -> tuple[Setup, Sourc
 def _compare(run: Run, setup: Setup, source: Source, worker: Worker) -> Replayed:
     limit, form = setup.config.input.limit, setup.results_format
     columns = ["row", "item", *(name for name in _COMPARED if name in form.own.names)]
-    rows = [
-        row for part in run.parts() for row in read_table(part, ["row"])["row"].unique().to_pylist()
-    ]
-    if not (rows := [row for row in rows if limit is None or row < limit]):
+    if not (rows := run.stored_rows(limit).tolist()):
         raise UsageError(f"{run.path} has no results to compare with.")
     stored = (
         r

@@ -61,6 +61,9 @@ class Tokenizer:
             self._make_control([tokenizers.AddedToken(text)])
         return text, self.encode(text)[0]
 
+    def spelling(self, control_id: int) -> str:
+        return self._control[control_id]
+
     def escape(self, text: str) -> str:
         """Make sure that `encode` reads this as plain text."""
         return self._control_start.sub(rf"\g<0>{_BREAK}", text)

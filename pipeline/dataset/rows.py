@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -26,8 +27,7 @@ class Origin:
     offset: int  # Of this row in `carried`.
 
 
-@dataclass(frozen=True, slots=True)
-class Row:
+class Row(NamedTuple):
     origin: Origin
     values: dict[str, Any]  # The columns that the prompt and the task use.
     image_cell: Any
@@ -153,8 +153,10 @@ def _chosen(name: str | None, usual: tuple[str, ...], names: list[str]) -> str |
 
 def _python_values(batch: pa.RecordBatch, name: str | None, faults: dict[int, str]) -> list[Any]:
     """A column as Python values. A cell that has none, such as bad UTF-8, goes into `faults`."""
+    with suppress(ValueError, OverflowError):
+        return list(batch[name].to_pylist()) if name else [None] * len(batch)
     values = [None] * len(batch)
-    for offset, cell in enumerate(batch[name] if name else ()):
+    for offset, cell in enumerate(batch[name]):
         try:
             values[offset] = cell.as_py()
         except (ValueError, OverflowError) as error:

@@ -43,7 +43,8 @@ class PromptTemplate:
 
     def with_system(self, messages: list[Message], values: Mapping[str, Any]) -> list[Message]:
         """A row's own system message stands."""
-        if messages[0].role != "system" and (system := self._render(self._system, values)):
+        wanted = self.system and messages[0].role != "system"
+        if wanted and (system := self._render(self._system, values)):
             messages = [Message("system", (system,)), *messages]
         if sum(len(part or "") for each in messages for part in each.parts) > MOST_CHARACTERS:
             raise RowError(f"The prompt is over the limit of {MOST_CHARACTERS:,} characters.")

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
+from mlx_batch.mlx_kernels.ops import HostArray
 from mlx_batch.pipeline.dataset.parquet import read_table
 from mlx_batch.pipeline.errors import UsageError
 from mlx_batch.pipeline.run.layout import Layout
@@ -26,11 +28,11 @@ class Run:
     @property
     def record(self) -> dict[str, Any]:
         """What `run.json` holds."""
-        if not self.exists:
-            raise UsageError(f"{self.path} is not a run folder: it has no run.json.")
         try:
             record: dict[str, Any] = json.loads((self.path / "run.json").read_bytes())
             version, _ = record["format_version"], record["identity"]
+        except (FileNotFoundError, NotADirectoryError):
+            raise UsageError(f"{self.path} is not a run folder: it has no run.json.") from None
         except (ValueError, KeyError, TypeError):
             raise UsageError(f"{self.path / 'run.json'} is not a record of a run.") from None
         if version != FORMAT_VERSION:
@@ -61,10 +63,12 @@ class Run:
         found.sort(key=str)
         return [path for path in found if rows is None or int(path.name[5:-8]) in rows]
 
-    def has_all(self, rows: int) -> bool:
-        """Whether each of the first so many input rows has a result."""
-        columns = (read_table(part, ["row"])["row"].unique() for part in self.parts(range(rows)))
-        return bool(sum((each.to_numpy() < rows).sum() for each in columns) == rows)
+    def stored_rows(self, limit: int | None = None) -> HostArray:
+        """The input rows that have a result, in order: all, or those under a limit."""
+        parts = self.parts(None if limit is None else range(limit))
+        each = [read_table(part, ["row"])["row"].unique().to_numpy() for part in parts]
+        rows = np.concatenate([np.empty(0, np.int64), *each])
+        return rows if limit is None else rows[rows < limit]
 
     def table(self) -> pa.Table:
         """All the results, in input order."""

@@ -13,6 +13,8 @@ from mlx_batch.pipeline.run.record import differences, make_record
 from mlx_batch.pipeline.run.setup import Setup
 from mlx_batch.pipeline.storage import AnyPath, locate
 
+_ADVICE = "Choose another output.path."
+
 
 class Job:
     def __init__(
@@ -36,7 +38,7 @@ class Job:
 
     def checked_layout(self) -> Layout:
         """It refuses a folder that holds anything of another run's."""
-        path, advice = self.run.path, "Choose another output.path."
+        path = self.run.path
         if isinstance(path, Path):
             existing = next(each for each in (path, *path.absolute().parents) if each.exists())
             if not existing.is_dir() or not os.access(existing, os.W_OK):
@@ -49,12 +51,16 @@ class Job:
         found = [n for n in ("metrics.json", "report.html", "sweep.parquet") if (path / n).exists()]
         found += ["results"] * any((path / "results").glob("*"))
         if self.run.exists:
-            stored, own = self.run.record, self.record
-            if self.source.listing and self.source.listing == stored["input"]["listing"]:
-                stored["identity"]["input"]["hash"] = self.source.fingerprint  # Rows are checked.
-            if changes := list(differences(stored["identity"], own["identity"])):
-                raise OtherRunError(f"{path} holds another run: {'; '.join(changes)}. {advice}")
+            self.check_identity()
             return self.run.layout
         if found:
-            raise UsageError(f"{path} has {found[0]}, but no run.json. {advice}")
+            raise UsageError(f"{path} has {found[0]}, but no run.json. {_ADVICE}")
         return Layout.new(self.rows, self.setup.config.input.shards)
+
+    def check_identity(self) -> None:
+        """It refuses a `run.json` that is another run's."""
+        stored = self.run.record
+        if self.source.listing and self.source.listing == stored["input"]["listing"]:
+            stored["identity"]["input"]["hash"] = self.source.fingerprint  # Rows are checked.
+        if changes := "; ".join(differences(stored["identity"], self.record["identity"])):
+            raise OtherRunError(f"{self.run.path} holds another run: {changes}. {_ADVICE}")

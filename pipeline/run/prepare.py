@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from mlx_batch.mlx_kernels.ops import HostArray
+from mlx_batch.pipeline.checkpoint.chat import Message
 from mlx_batch.pipeline.dataset.cells import MOST_IMAGE_BYTES, within_limit
 from mlx_batch.pipeline.dataset.remote import fetch
 from mlx_batch.pipeline.engine.request import Answer, ImageInput, Request
@@ -25,11 +26,11 @@ _MOST_DECODERS = 4
 _Begun = tuple[Tokens, list[Future[tuple[bytes, HostArray]]]] | Answer
 
 
-def tokenise(setup: Setup, question: Question) -> Tokens:
-    """This reads only the images' headers."""
+def to_tokenise(question: Question) -> tuple[Sequence[Message], list[tuple[int, int]]]:
+    """The messages, and the images' sizes. This reads only their headers."""
     if question.error:
         raise RowError(question.error)
-    return setup.tokeniser.tokenise(question.messages, [p.size() for p in question.pictures])
+    return question.messages, [picture.size() for picture in question.pictures]
 
 
 def misfit(setup: Setup, prompt_tokens: int) -> str | None:
@@ -132,7 +133,7 @@ def requests(
 
     def begin(setup: Setup, question: Question) -> _Begun:
         try:
-            tokens = tokenise(setup, question)
+            tokens = setup.tokeniser.tokenise(*to_tokenise(question))
         except RowError as error:
             return Answer("error", error=str(error))
         if reason := misfit(setup, len(tokens.ids)):

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from mlx_batch.pipeline.dataset.slices import Slice
+from mlx_batch.pipeline.engine.request import RowKey
 from mlx_batch.pipeline.run.job import Job
 from mlx_batch.pipeline.run.prepare import readied
 from mlx_batch.pipeline.run.questions import Question
@@ -38,6 +39,12 @@ class Tally:
         self.prompt_tokens += result.answer.prompt_tokens
         self.completion_tokens += len(result.answer.token_ids)
 
+    def count_stored(self, key: RowKey, *, failed: bool) -> None:
+        self.rows += 1
+        self.resumed_rows += 1
+        self.input_rows += key.item == 0
+        self.errors += failed
+
 
 def run_together(
     jobs: Sequence[Job], executor: Executor, progress: Callable[[list[Tally]], None]
@@ -55,25 +62,28 @@ def run_together(
 
     def questions() -> Iterator[Question]:
         walks = [
-            _not_yet_done(setups[i].reader.questions(slices, i), jobs[i], writers[i], tallies[i])
+            ledgers[i].not_yet_done(setups[i].reader.questions(slices, i))
             for i, slices in enumerate(_copies(jobs[0].source.slices(jobs[0].share), len(jobs)))
         ]
         for _, question in heapq.merge(*walks, key=lambda each: each[0]):
             show()
-            yield from [question] if question else ()
+            if question:
+                yield question
 
     began = time.perf_counter()
     executor.start(setups)
     for job in jobs:
         job.record["kernels_ran"] = executor.usage().kernels_ran
     with ExitStack() as stack:
-        writers = [stack.enter_context(writing(job)) for job in jobs]
+        ledgers = [
+            _Ledger(job, stack.enter_context(writing(job)), tally)
+            for job, tally in zip(jobs, tallies, strict=True)
+        ]
         loaded = time.perf_counter()
         show(now=True)
         for results in executor.answer(readied(setups, questions())):
             for result in results:
-                writers[result.key.job].add(result)
-                tallies[result.key.job].count(result)
+                ledgers[result.key.job].add(result)
             show()
     show(now=True)
     seconds, usage, metrics = time.perf_counter() - loaded, executor.usage(), []
@@ -112,19 +122,31 @@ def _copies(slices: Iterator[Slice], count: int) -> list[Iterator[Slice]]:
     return list(map(copy, queues))
 
 
-def _not_yet_done(
-    questions: Iterable[Question], job: Job, writer: Writer, tally: Tally
-) -> Iterator[tuple[int, Question | None]]:
-    """Each question's row, and None for one that is done: the jobs' walks must keep in step."""
-    for question in questions:
-        input_hash, failed = writer.stored(question.key) or (None, True)
-        # An answer is kept where its input cannot be read now, as when a drive is not mounted.
-        changed = input_hash != question.input_hash and (failed or not question.error)
-        if changed or (failed and job.setup.config.output.retry_errors):
-            yield question.key.row, question
+class _Ledger:
+    """Decides which of a job's rows run and which results are saved, and counts them."""
+
+    def __init__(self, job: Job, writer: Writer, tally: Tally) -> None:
+        self._retry, self._writer, self._tally = job.setup.config.output.retry_errors, writer, tally
+        self._answered: set[RowKey] = set()  # Rows in flight that have a stored answer.
+
+    def not_yet_done(self, questions: Iterable[Question]) -> Iterator[tuple[int, Question | None]]:
+        """Each question's row, and None for one that is done: the jobs' walks must keep in step."""
+        for question in questions:
+            key = question.key
+            input_hash, failed = self._writer.stored(key) or (None, True)
+            if input_hash != question.input_hash or (failed and self._retry):
+                if not failed:
+                    self._answered.add(key)
+                yield key.row, question
+            else:
+                self._tally.count_stored(key, failed=failed)
+                yield key.row, None
+
+    def add(self, result: Result) -> None:
+        """An answer is kept where its input cannot be read now, as when a drive is not mounted."""
+        if result.unread and result.key in self._answered:
+            self._tally.count_stored(result.key, failed=False)
         else:
-            tally.rows += 1
-            tally.resumed_rows += 1
-            tally.input_rows += question.key.item == 0
-            tally.errors += failed
-            yield question.key.row, None
+            self._writer.add(result)
+            self._tally.count(result)
+        self._answered.discard(result.key)

@@ -76,15 +76,12 @@ class Writer:
         with self._files:
             self._renew()
             if self._unsaved:  # Shards that start together can each have found the folder empty.
-                self._job.checked_layout()
+                self._job.check_identity()
             results, by_part = self._unsaved[:], defaultdict(list)
             for result in results:
                 by_part[self._layout.part_of(result.key.row)].append(result)
             for part, own in by_part.items():
-                old = self._read(part)
-                answered = {key for key, (_, failed) in _states(old).items() if not failed}
-                if new := [r for r in own if not (r.unread and r.key[:2] in answered)]:
-                    self._write(part, _merged(old, self._form.table(new)))
+                self._write(part, _merged(self._read(part), self._form.table(own)))
             del self._unsaved[: len(results)]
             self._fault = None
 
@@ -99,8 +96,11 @@ class Writer:
 
 
 def _states(table: pa.Table) -> dict[tuple[int, int], tuple[str, bool]]:
-    rows = table.select(_STATE).to_pylist()
-    return {(r["row"], r["item"]): (r["input_hash"], bool(r["error"])) for r in rows}
+    columns = (table[name].to_pylist() for name in _STATE)
+    return {
+        (row, item): (input_hash, bool(error))
+        for row, item, input_hash, error in zip(*columns, strict=True)
+    }
 
 
 def _merged(old: pa.Table, new: pa.Table) -> pa.Table:

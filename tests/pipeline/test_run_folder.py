@@ -94,6 +94,7 @@ def test_an_answer_outlives_its_image(command):
     before = results()
     Path("a.png").unlink()
     assert (command("run", source, "output.retry_errors=true").status, results()) == (0, before)
+    assert read("metrics.json")["resumed_rows"] == 1
 
 
 def test_failed_rows_are_retried_alone(command):
@@ -156,7 +157,7 @@ def test_a_fetch_that_fails_leaves_an_answer_alone(command, serve):
             write_parquet("a.parquet", {"image": urls}, compression=None),
             "input.allow_urls=true",
         )
-    assert (read("metrics.json")["resumed_rows"], results()[1]["error"]) == (2, None)
+    assert (read("metrics.json")["resumed_rows"], results()[1]["error"]) == (3, None)
 
 
 def test_a_change_that_the_footer_misses_is_noticed(command):
