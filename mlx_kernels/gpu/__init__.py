@@ -5,5 +5,6 @@ Importing this package does not load MLX.
 
 # The GGUF types whose matrices stay on the device as their file has them.
 BLOCK_TYPES = frozenset(
-    {"Q2_K", "Q3_K", "Q6_K", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"}
+    {"Q2_K", "Q3_K", "Q6_K", "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S"}
+    | {"IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"}
 )

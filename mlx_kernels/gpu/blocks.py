@@ -122,6 +122,31 @@ def _q6_k(b: mx.array) -> mx.array:
     return _scaled(_half(b, 208) * b[:, 192:208].view(mx.int8), codes - 32)
 
 
+def _shifted(codes: mx.array, down: mx.array) -> mx.array:
+    """The eight weights of each 1-bit code, moved a little up or down."""
+    weights = _look_up("IQ1_S", codes).reshape(*down.shape, -1)
+    return weights + mx.where(down, -0.125, 0.125)[..., None]
+
+
+def _threes(words: mx.array) -> mx.array:
+    """The four 3-bit fields at the bottom of each uint16."""
+    return (words[..., None] >> mx.arange(0, 12, 3, dtype=mx.uint16) & 7).reshape(len(words), -1)
+
+
+def _iq1_s(b: mx.array) -> mx.array:
+    words = b[:, 34:].view(mx.uint16)
+    weights = _shifted(_joined(b[:, 2:34], _threes(words), 8), words >> 15)
+    return _scaled(_half(b, 0) * (2 * (words >> 12 & 7) + 1), weights)
+
+
+def _iq1_m(b: mx.array) -> mx.array:
+    nibbles, words = _fields(b[:, 32:48], 4), b[:, 48:].view(mx.uint16)
+    tops = (words >> 12).astype(mx.uint8)  # The block's own scale, a nibble in each word.
+    scale = _half(tops[:, ::2] | tops[:, 1::2] << 4, 0)
+    weights = _shifted(_joined(b[:, :32], nibbles & 7, 8), nibbles >> 3)
+    return _scaled(scale * (2 * _threes(words) + 1), weights)
+
+
 def _iq2_xxs(b: mx.array) -> mx.array:
     signs, scales = _signs_and_scales(b[:, 2:].view(mx.uint32)[:, 1::2])
     codes = b[:, 2:].reshape(len(b), 8, 8)[..., :4]
@@ -162,6 +187,8 @@ _READERS: dict[str, Callable[[mx.array], mx.array]] = {
     "Q2_K": _q2_k,
     "Q3_K": _q3_k,
     "Q6_K": _q6_k,
+    "IQ1_S": _iq1_s,
+    "IQ1_M": _iq1_m,
     "IQ2_XXS": _iq2_xxs,
     "IQ2_XS": _iq2_xs,
     "IQ2_S": _iq2_s,

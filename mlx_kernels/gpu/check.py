@@ -27,7 +27,7 @@ class Disagreement(Exception):
 def check_decode(kernel: PagedDecode, group: int, size: int, dtype: mx.Dtype) -> None:
     q, keys, values, *layout = decode_case(_SPANS, 2 * group, 2, size, dtype)
     # With few splits, a short row already comes round to each of them again.
-    run = partial(kernel, most_splits=2)
+    run: Callable[..., mx.array] = partial(kernel, most_splits=2)
     for cap in (0.0, 2.0):
         numbers = 2 * size**-0.5, cap
         together = _compare(run, attention.paged_decode, q, keys, values, *layout, *numbers)

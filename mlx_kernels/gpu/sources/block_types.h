@@ -45,7 +45,7 @@ FUNCTION Eight scaled(float scale, Codes codes, float zero) {
 FUNCTION Eight from_grid(float scale, Bytes table, uint32_t low, uint32_t high, uint32_t signs) {
   const DEVICE uint32_t* entries = reinterpret_cast<const DEVICE uint32_t*>(table);
   Eight w = scaled(scale, Codes{{entries[low], entries[high]}}, 128.0f);
-  UNROLL for (int j = 0; j < 8; j++) w.at[j] = (signs >> j) & 1u ? -w.at[j] : w.at[j];
+  UNROLL for (int j = 0; j < 8; j++) w.at[j] = ((signs >> j) & 1u) ? -w.at[j] : w.at[j];
   return w;
 }
 
@@ -62,6 +62,13 @@ FUNCTION Eight from_nibbles(float scale, Bytes table, Bytes b, int n) {
     codes.word[j / 4] |= uint32_t(table[code_at(nibbles, j)]) << (j % 4 * 8);
   }
   return scaled(scale, codes, 128.0f);
+}
+
+// The eight weights of a 1-bit code, moved a little up or down.
+FUNCTION Eight shifted(float scale, Bytes table, uint32_t code, uint32_t down) {
+  Eight w = from_grid(1.0f, table, 2 * code, 2 * code + 1, 0u);
+  UNROLL for (int j = 0; j < 8; j++) w.at[j] = scale * (w.at[j] + (down ? -0.125f : 0.125f));
+  return w;
 }
 
 FUNCTION Eight read_Q2_K(Bytes b, int n, Bytes) {
@@ -85,6 +92,20 @@ FUNCTION Eight read_Q6_K(Bytes b, int n, Bytes) {
   const Codes low = fields(b + n / 16 * 64 + n % 8 * 8, 4, n / 8 % 2);
   const Codes high = fields(b + 128 + n / 16 * 32 + n % 4 * 8, 2, n / 4 % 4);
   return scaled(half_at(b + 208) * float(int8_t(b[192 + n / 2])), joined(low, high, 4), 32.0f);
+}
+
+FUNCTION Eight read_IQ1_S(Bytes b, int n, Bytes table) {
+  const uint32_t word = two_bytes(b + 34 + n / 4 * 2);
+  const uint32_t code = uint32_t(b[2 + n]) | (((word >> (n % 4 * 3)) & 7u) << 8);
+  return shifted(half_at(b) * float(2 * ((word >> 12) & 7u) + 1), table, code, word >> 15);
+}
+
+FUNCTION Eight read_IQ1_M(Bytes b, int n, Bytes table) {
+  uint32_t bits = 0;  // The block's own scale, a nibble at the top of each of four words.
+  UNROLL for (int i = 0; i < 4; i++) bits |= (two_bytes(b + 48 + 2 * i) >> 12) << (4 * i);
+  const uint32_t factor = (two_bytes(b + 48 + n / 8 * 2) >> (n / 2 % 4 * 3)) & 7u;
+  const uint32_t nibble = field(b + 32, 4, n), code = uint32_t(b[n]) | ((nibble & 7u) << 8);
+  return shifted(half_from_bits(uint16_t(bits)) * float(2 * factor + 1), table, code, nibble >> 3);
 }
 
 FUNCTION Eight read_IQ2_XXS(Bytes b, int n, Bytes table) {

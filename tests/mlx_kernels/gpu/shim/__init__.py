@@ -99,7 +99,15 @@ def _scheduler():
 def _compile(text, *options, mode=ctypes.RTLD_LOCAL):
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/kernel.so"
-        command = ["g++", "-Og", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", f"-I{HERE}"]
+        command = [
+            "g++",
+            "-Og",
+            "-pedantic-errors",
+            "-shared",
+            "-fPIC",
+            "-fno-strict-aliasing",
+            f"-I{HERE}",
+        ]
         command += [*options, "-xc++", "-", "-o", path]
         done = subprocess.run(command, input=text, text=True, capture_output=True)
         if done.returncode:
