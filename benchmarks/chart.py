@@ -6,13 +6,13 @@ from matplotlib.figure import Figure
 
 from benchmarks.results import against_fastest, machine, target, title
 
-_BAR, _INK, _FAINT = "#3b7dd8", "#1f2328", "#656d76"
+_BAR, _INK, _FAINT = "#6ea8f0", "#1f2328", "#656d76"
 
 
 def draw(results: list[dict], device: str, path: Path) -> None:
     peers, ratios = zip(*map(against_fastest, results), strict=True)
     targets, places = [target(result, device) for result in results], range(len(results))
-    figure = Figure(figsize=(8.5, 1.3 + 0.34 * len(results)), layout="constrained")
+    figure = Figure(figsize=(8.5, 1.5 + 0.34 * len(results)), layout="constrained")
     axes = figure.add_subplot()
     axes.barh(places, ratios, 0.62, color=_BAR)
     axes.axvline(1, color=_FAINT, linestyle=":", linewidth=1.2, label="the peer")
@@ -26,6 +26,6 @@ def draw(results: list[dict], device: str, path: Path) -> None:
         side.tick_params(axis="y", length=0)
     for spine in *figures.spines.values(), *(axes.spines[s] for s in ("top", "left", "right")):
         spine.set_visible(False)
-    axes.legend(loc="lower right", frameon=False, markerscale=0.6)
+    figure.legend(loc="outside lower center", ncols=2, frameon=False, markerscale=0.6)
     figure.suptitle(f"mlx-batch on {machine(results[0])}")
     figure.savefig(path, dpi=130)
