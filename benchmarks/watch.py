@@ -26,6 +26,9 @@ class _TimedOps:
     def __init__(self, ops: Any, watch: "Watch") -> None:
         self._ops, self._watch = ops, watch
 
+    def for_images(self) -> "_TimedOps":
+        return _TimedOps(self._ops.for_images(), self._watch)
+
     def __getattr__(self, name: str) -> Any:
         found, watch = getattr(self._ops, name), self._watch
 
@@ -86,7 +89,7 @@ class Watch:
         changes = [(Setup, "load_model", watched_model), (Decoder, "__call__", watched_forward)]
         if profile:
             changes.append((Sampler, "__call__", timed_sample))
-            changes.append((Device, "load_ops", lambda device: _TimedOps(load_ops(device), self)))
+            changes.append((Device, "load_ops", lambda *given: _TimedOps(load_ops(*given), self)))
         stack = ExitStack()
         for change in changes:
             stack.enter_context(patch.object(*change))

@@ -1,0 +1,78 @@
+import math
+from pathlib import Path
+
+import pytest
+from gguf import GGMLQuantizationType as Type
+
+from benchmarks.compare import same_work
+from benchmarks.models.random_gguf import write_mmproj, write_model
+from benchmarks.models.shapes import GEMMA, QWEN, SMOLVLM, Text
+from benchmarks.models.tensors import text_tensors, tower_tensors
+from benchmarks.models.work import Work, count_work
+from benchmarks.ours import time_run
+from benchmarks.tables import tables
+from benchmarks.workloads import WORKLOADS, find_photos, rows_of
+
+PHOTOS = find_photos(Path(__file__).parents[1] / "jobs/sample")
+
+
+def test_the_tensors_add_up_to_the_published_sizes():
+    def count(tensors):
+        return sum(math.prod(tensor.shape) for tensor in tensors.values())
+
+    def whole(shape):
+        return count(text_tensors(shape, "Q8_0")) + count(tower_tensors(shape, Type.F16))
+
+    assert whole(SMOLVLM) + 49280 * 576 == 256_484_928  # Its head is not tied.
+    assert whole(QWEN) == 2_127_532_032
+    assert whole(GEMMA) + 64 * 2560 == 4_300_079_472  # GGUF files may leave out the filler rows.
+
+
+def test_work_is_counted_once_for_what_rows_share():
+    shape = SMOLVLM._replace(text=Text(1, 32, 64, heads=1, kv_heads=1, head_size=32, vocabulary=10))
+    body, head, key = 2 * (4 * 32 * 32 + 3 * 32 * 64), 2 * 10 * 32, 4 * 32
+    alone = count_work(shape, "Q8_0", 1, 3, prompt_tokens=8, shared_tokens=0, image_tokens=[])
+    assert alone.prefill_operations == 8 * body + head + key * 8 * 8 / 2
+    assert alone.decoding_operations == 2 * (body + head) + key * (9 + 10)
+    pair = count_work(shape, "Q8_0", 2, 3, prompt_tokens=16, shared_tokens=6, image_tokens=[])
+    assert pair.prefill_operations == pytest.approx(10 * body + 2 * head, rel=0.04)
+    assert pair.decoding_bytes - alone.decoding_bytes == 2 * 2 * 32 * (9 + 10)
+    assert Work(10, 4, 9).least_seconds(2, 3) == 5 + 3
+    assert Work(10, 8, 9).least_seconds(2, 3) == 5 + 4
+
+
+def test_four_photos_make_fewer_rows_rather_than_repeats():
+    assert [row.photo for row in rows_of(WORKLOADS["caption"], PHOTOS, 1)] == PHOTOS
+    assert len(set(rows_of(WORKLOADS["ask"], PHOTOS, 1))) == 16
+
+
+@pytest.mark.parametrize("real", [QWEN, GEMMA], ids=lambda shape: shape.name)
+def test_random_files_are_timed_and_set_against_the_fastest_peer(real, tmp_path):
+    pytest.importorskip("numba")
+    tower = real.tower._replace(blocks=1, width=64, mlp_width=80, heads=2, image_edge=112)
+    shape = real._replace(
+        text=real.text._replace(layers=2, width=256, mlp_width=256, vocabulary=1024),
+        tower=tower._replace(deep_blocks=(0,) if tower.deep_blocks else ()),
+    )
+    write_model(shape, "Q4_K_M", model := tmp_path / "model.gguf")
+    write_mmproj(shape, "BF16", mmproj := tmp_path / "mmproj.gguf")
+    files = [f"model.path={model}", f"model.mmproj={mmproj}", "engine.device=cpu"]
+    rows = rows_of(WORKLOADS["qwen-Q4_K_M"], PHOTOS, 1)
+    ours = time_run(rows, 4, files, profile=True, warm_up=False) | {"when": "now"}
+
+    assert (ours["new_tokens"], len(ours["image_tokens"])) == (8, 2)
+    products = {f"{phase} products" for phase in ("tower", "prefill", "decoding")}
+    assert products | {"image attention", "paged attention", "sampler"} <= set(ours["profile"])
+    assert sum(ours["profile"].values()) < ours["seconds"]
+    assert not same_work(ours, ours | {"prompt_tokens": ours["prompt_tokens"] + 1})
+
+    def slower(times, when="now"):
+        own = {"seconds": times * ours["seconds"], "settings": f"x{times}", "when": when}
+        return ours | own | {"version": "1"}
+
+    peers = {"a": [slower(5), slower(3)], "b": [slower(4, "before")]}
+    peak = {"operations_per_s": 1e12, "bytes_per_s": 1e10}
+    result = {"workload": "qwen-Q4_K_M", "rows": 2, "ours": ours, "peers": peers, "peak": peak}
+    row = tables([result], "cpu").splitlines()[2]
+    assert "(x3) | " in row
+    assert row.endswith("(x4, from an earlier run) | 3.00 | 2 |")
