@@ -70,6 +70,12 @@ def _half(b: mx.array, offset: int) -> mx.array:
     return b[:, offset : offset + 2].view(mx.float16).astype(mx.float32)
 
 
+def _words(b: mx.array) -> mx.array:
+    """As uint32. A view could be misaligned, as a block's fields are only at even addresses."""
+    halves = b.view(mx.uint16).astype(mx.uint32)
+    return halves[:, ::2] | halves[:, 1::2] << 16
+
+
 def _fields(b: mx.array, bits: int, run: int = 1) -> mx.array:
     """For each run of bytes in turn: the lowest field of each byte, then the next field, ..."""
     shifts = mx.arange(0, 8, bits, dtype=mx.uint8)[:, None]
@@ -148,7 +154,7 @@ def _iq1_m(b: mx.array) -> mx.array:
 
 
 def _iq2_xxs(b: mx.array) -> mx.array:
-    signs, scales = _signs_and_scales(b[:, 2:].view(mx.uint32)[:, 1::2])
+    signs, scales = _signs_and_scales(_words(b[:, 2:])[:, 1::2])
     codes = b[:, 2:].reshape(len(b), 8, 8)[..., :4]
     return _scaled(_half(b, 0) * scales / 4, _signed("IQ2_XXS", codes, signs))
 
@@ -165,7 +171,7 @@ def _iq2_s(b: mx.array) -> mx.array:
 
 
 def _iq3_xxs(b: mx.array) -> mx.array:
-    signs, scales = _signs_and_scales(b[:, 66:].view(mx.uint32))
+    signs, scales = _signs_and_scales(_words(b[:, 66:]))
     return _scaled(_half(b, 0) * scales / 2, _signed("IQ3_XXS", b[:, 2:66], signs))
 
 
