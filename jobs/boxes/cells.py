@@ -66,7 +66,10 @@ def true_objects(cell: Any, form: str) -> list[TrueObject] | None:
 
 
 def _first(values: dict[str, Any], keys: tuple[str, ...]) -> Any:
-    return next((values[key] for key in keys if values.get(key) is not None), None)
+    for key in keys:
+        if (value := values.get(key)) is not None:
+            return value
+    return None
 
 
 def _decoded(cell: Any) -> Any:

@@ -82,12 +82,14 @@ def prompt_for(known: Known, job: str) -> str:
 
 def in_pixels(numbers: list[float], convention: Convention, sizes: Sizes | None) -> Corners:
     """Of the upright original, with the corners in order. Nothing is clipped."""
-    a, b, c, d = (number / convention.scale for number in numbers)
-    xs, ys = ((a, c), (b, d)) if convention.order == "xy" else ((b, d), (a, c))
+    (a, b, c, d), scale = numbers, convention.scale
+    x1, y1, x2, y2 = (a, b, c, d) if convention.order == "xy" else (b, a, d, c)
+    x1, x2 = (x1, x2) if x1 <= x2 else (x2, x1)
+    y1, y2 = (y1, y2) if y1 <= y2 else (y2, y1)
     across = down = 1.0
     if convention.frame != "original":
         assert sizes is not None
         across, down = sizes.width, sizes.height
         if convention.frame == "resized":
             across, down = across / sizes.resized_width, down / sizes.resized_height
-    return min(xs) * across, min(ys) * down, max(xs) * across, max(ys) * down
+    return x1 / scale * across, y1 / scale * down, x2 / scale * across, y2 / scale * down

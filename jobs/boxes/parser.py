@@ -21,6 +21,12 @@ _PIECE = re.compile(
     rf"""|["'](?P<key>[^"'\n]{{1,80}}+)["']\s*+:\s*+(?P<value>{_STRING}|{_NUMBER})?"""
     r"|(?P<brace>[{}])"
 )
+# A short cut through the pieces of the commonest form, and the list or fence that leads up to it.
+_PLAIN = r"\s*+(\d{1,12}+(?:\.\d{1,24}+)?+)\s*+"
+_USUAL = re.compile(
+    rf"""[\s\[,`a-z]*+\{{\s*+"(\w{{1,80}}+)":\s*+(\[{_PLAIN},{_PLAIN},{_PLAIN},{_PLAIN}\]),"""
+    r"""\s*+"label":\s*+"([^"\\\n\ud800-\udfff]{0,999}+)"\s*+\}"""
+)
 _BOX_KEY = re.compile(r"(?:^|[\W_]|bounding)b?box|coord|position|location|region")
 _NAME = re.compile(r"[\s\],;]*+(\w[\w\s'-]{0,60}?)[\s:\[]*")  # All that is between two boxes.
 _LABEL_KEYS = {"label", "name", "category", "class", "class_name", "object"}
@@ -52,6 +58,8 @@ class _Scope:
 
     def close(self) -> None:
         """With repeated keys, every label is on the side of its box that the first one is."""
+        if not self.boxes:
+            return
         for name, notes in ("label", self.labels), ("score", self.scores):
             places = [note.place for note in notes]
             for box in self.boxes if notes else ():
@@ -64,6 +72,10 @@ def find_boxes(text: str) -> list[Written]:
     boxes: list[Written] = []
     _, _, answer = text.rpartition("</think>")  # What comes before may hold rejected drafts.
     scopes, at = [_Scope()], len(text) - len(answer)
+    while usual := _USUAL.match(text, at):
+        key, _, *four, label = usual.groups()
+        boxes.append(Written(list(map(float, four)), usual.span(2), key, label))
+        at = usual.end()
     while piece := _PIECE.search(text, at):
         scope, before, at = scopes[-1], text[at : piece.start()], piece.end()
         if kind := "box" if piece["box"] else "bins" if piece["bins"] else None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from statistics import fmean
 from typing import Any, Self
 
@@ -32,6 +33,7 @@ def iou(a: Corners, b: Corners) -> float:
     return both / either if either else 0.0
 
 
+@lru_cache(4096)
 def plain(label: str | None) -> str:
     """Labels are compared in this form."""
     return " ".join((label or "").replace("_", " ").casefold().split())
@@ -51,7 +53,7 @@ class BoxTask(Task):
         if self.job.convention:
             conventions.look_up(self.job.convention)
 
-    @property
+    @cached_property
     def known(self) -> conventions.Known:
         assert self.job.convention
         return conventions.look_up(self.job.convention)
@@ -101,18 +103,14 @@ class BoxTask(Task):
         only = labels[0] if labels and len(spellings) == 1 else None
         if len(confidences) != len(found):
             confidences = [1.0 if each.score is None else each.score for each in found]
-        return [
-            {
-                "label": spellings.get(plain(each.label), each.label or only),
-                **dict(
-                    zip(
-                        CORNERS, conventions.in_pixels(each.numbers, convention, sizes), strict=True
-                    )
-                ),
-                "confidence": confidence,
-            }
-            for each, confidence in zip(found, confidences, strict=True)
-        ]
+        boxes = []
+        for each, confidence in zip(found, confidences, strict=True):
+            label = spellings.get(plain(each.label), each.label or only)
+            x1, y1, x2, y2 = conventions.in_pixels(each.numbers, convention, sizes)
+            boxes.append(
+                {"label": label, "x1": x1, "y1": y1, "x2": x2, "y2": y2, "confidence": confidence}
+            )
+        return boxes
 
     def truth(self, values: Mapping[str, Any], item: int) -> Any:
         """From a row's cells; None if it has none. It may raise RowError."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import pyarrow as pa
@@ -23,6 +24,7 @@ from mlx_batch.pipeline.run.task import Task
 from mlx_batch.pipeline.storage import AnyPath
 
 _QWEN2_CELL, _QWEN2_LEAST, _QWEN2_MOST = 28, 4, 16384  # Qwen2.5-VL's resizing, in tokens.
+_SIZE_KEYS = [f".{name}" for name in SIZE_COLUMNS]
 
 
 @dataclass(slots=True)
@@ -55,7 +57,7 @@ class Answers:
             raise UsageError(f"The column 'text' has the type {kind}, and must hold the answers.")
         own = ["text", "id", *("row", "item", "boxes", *SIZE_COLUMNS) * self._ours]
         given = [*task.columns.values(), "width", "height"]
-        self._image = None
+        self._image, self._resized = None, lru_cache(4096)(self._resize)
         if isinstance(task, BoxTask) and not (self._ours and SIZE_COLUMNS[0] in names):
             usual = [config.input.image] if config.input.image else ["image", "images"]
             self._image = next((n for n in usual if n in names and n != NO_COLUMN), None)
@@ -109,19 +111,26 @@ class Answers:
         )
 
     def _sizes(self, values: dict[str, Any], folder: AnyPath) -> Sizes:
-        if values.get(f".{SIZE_COLUMNS[0]}"):
-            return Sizes(*(values[f".{name}"] for name in SIZE_COLUMNS))
+        if values.get(_SIZE_KEYS[0]):
+            return Sizes._make(map(values.get, _SIZE_KEYS))
         size: Any = values.get("width"), values.get("height")
+        is_stated = all(isinstance(side, int | float) and 0 < side < 1e9 for side in size)
         try:
-            [image] = cells.items(values.get(".image")) or [None]
-            found = cells.find_image(image, folder, allow_urls=self._config.input.allow_urls)
-            size = Picture.of(
-                found if isinstance(found, bytes) else fetch(found, cells.MOST_IMAGE_BYTES)
-            ).size()
+            if self._image or not is_stated:
+                size = self._image_size(values.get(".image"), folder)
         except (RowError, ValueError) as error:
-            if not all(isinstance(side, int | float) and 0 < side < 1e9 for side in size):
+            if not is_stated:
                 raise RowError(f"The image's size is not known. {error}") from None
+        return self._resized(*size)
+
+    def _image_size(self, cell: Any, folder: AnyPath) -> tuple[int, int]:
+        [image] = cells.items(cell) or [None]
+        found = cells.find_image(image, folder, allow_urls=self._config.input.allow_urls)
+        data = found if isinstance(found, bytes) else fetch(found, cells.MOST_IMAGE_BYTES)
+        return Picture.of(data).size()
+
+    def _resize(self, width: int, height: int) -> Sizes:
         image, area = self._config.image, _QWEN2_CELL**2
         areas = (image.min_tokens or _QWEN2_LEAST) * area, (image.max_tokens or _QWEN2_MOST) * area
         grid = GridProcessor("", "", 0, _QWEN2_CELL, *areas, Image.Resampling.BICUBIC)
-        return Sizes(size[0], size[1], *grid.expand(*size).size)
+        return Sizes(width, height, *grid.expand(width, height).size)

@@ -14,6 +14,7 @@ from mlx_batch.mlx_kernels.ops import HostArray
 
 _LONGEST, _LENGTH_SIGMA = 4, 6.0
 _CHUNK_SENTENCES, _MIXER = 8192, np.uint64(0x9E3779B97F4A7C15)
+_LOW = 0xFFFFF  # The 20 bits under an n-gram's hash, for a sentence's number or a count.
 # The Penn Treebank's words, less the punctuation that COCO drops. It keeps brackets.
 _CLITIC = r"(?:n't|'(?:s|re|ve|ll|d|m))\b"
 _WORD = re.compile(
@@ -73,7 +74,7 @@ def _grams(chunk: _Chunk) -> Iterator[_Grams]:
         hashes ^= hashes >> 29
         keys = np.sort((hashes << 20 | of_word[n:])[of_word[: len(hashes)] == of_word[n:]])
         starts, times = _runs(keys)
-        gram, sentence = keys[starts] >> 20, (keys[starts] & 0xFFFFF).astype(np.intp)
+        gram, sentence = keys[starts] >> 20, (keys[starts] & _LOW).astype(np.intp)
         rows = row_of[sentence]
         yield _Grams(
             gram, sentence, times, sentence == chunk.answers[rows], np.repeat(*_runs(gram, rows))
@@ -81,19 +82,25 @@ def _grams(chunk: _Chunk) -> Iterator[_Grams]:
 
 
 def _rows_with(chunks: Sequence[_Chunk]) -> list[tuple[HostArray, HostArray]]:
-    """For each n: the n-grams in order, and the number of rows whose references have each."""
-    found: list[list[tuple[HostArray, HostArray]]] = [[] for _ in range(_LONGEST)]
+    """For each n: the n-grams in order, and the number of rows whose references have each.
+
+    Most are in one row or none, which weighs the same. A last entry stands for all of those.
+    """
+    found: list[list[HostArray]] = [[] for _ in range(_LONGEST)]
     for chunk in chunks:
         for own, grams in zip(found, _grams(chunk), strict=True):
             counted = np.arange(len(grams.gram)) == grams.first + grams.in_answer[grams.first]
-            starts, _ = _runs(grams.gram)
-            by_gram = np.cumsum(np.append(0, counted & ~grams.in_answer))
-            own.append((grams.gram[starts], np.diff(by_gram[starts], append=by_gram[-1])))
+            starts, rows = _runs(gram := grams.gram[counted & ~grams.in_answer])
+            own.append(gram[starts] << 20 | rows.astype(np.uint64))
     merged = []
-    for own in found:
-        distinct, places = np.unique(np.concatenate([gram for gram, _ in own]), return_inverse=True)
-        merged.append((distinct, np.bincount(places, np.concatenate([rows for _, rows in own]))))
-    return merged
+    while found:
+        (keys := np.concatenate(found.pop())).sort()
+        recurs = np.append(keys[1:] ^ keys[:-1] <= _LOW, False)[: len(keys)]
+        keys = keys[recurs | np.roll(recurs, 1) | (keys & _LOW > 1)]
+        starts, _ = _runs(gram := keys >> 20)
+        rows = np.add.reduceat((keys & _LOW).astype(np.intp), starts)
+        merged.append((np.append(gram[starts], np.uint64(1 << 44)), np.append(rows, 1)))
+    return merged[::-1]
 
 
 def _by_row(
@@ -103,9 +110,10 @@ def _by_row(
     lengths, row_of, answers = chunk.lengths, chunk.row_of, chunk.answers
     similarity, matches = np.zeros(len(lengths)), []
     for grams, (distinct, rows) in zip(_grams(chunk), rows_with, strict=True):
-        weight = grams.times * np.log(
-            all_rows / rows[np.searchsorted(distinct, grams.gram)].clip(1)
-        )
+        starts, repeats = _runs(grams.gram)
+        places = distinct.searchsorted(own := grams.gram[starts])
+        rarity = np.log(all_rows / np.where(distinct[places] == own, rows[places], 1))
+        weight = grams.times * rarity.repeat(repeats)
         norms = np.sqrt(np.bincount(grams.sentence, weight**2, len(lengths)))
         # Each n-gram that a reference has in common with its row's answer, in both.
         there = np.flatnonzero(~grams.in_answer & grams.in_answer[grams.first])

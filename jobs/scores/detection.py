@@ -1,15 +1,11 @@
-"""COCO's average precision, by pycocotools. Its matches are reweighted for the intervals."""
+"""COCO's average precision, in arrays. Its matches are reweighted for the intervals."""
 
-import io
 from array import array
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import redirect_stdout
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
 
 from mlx_batch.jobs.boxes.cells import TrueObject
 from mlx_batch.jobs.boxes.tasks import Box, corners, plain
@@ -17,6 +13,8 @@ from mlx_batch.jobs.scores.bootstrap import Bootstrap, Estimate
 from mlx_batch.mlx_kernels.ops import HostArray
 
 _THRESHOLDS = {"ap": slice(None), "ap50": slice(0, 1), "ap75": slice(5, 6)}
+_OVERLAPS, _RECALLS = np.linspace(0.5, 0.95, 10), np.linspace(0, 1, 101)
+_MOST_BOXES = 100  # Of one label in one image.
 _BUDGET, _LEAST_RESAMPLES = 10_000_000, 100  # Boxes times resamples.
 
 
@@ -50,75 +48,120 @@ class Detections:
                 self.unknown_labels += 1
 
     def score(self, bootstrap: Bootstrap) -> dict[str, Estimate]:
-        """Label by label, as the library would otherwise try every label on every image."""
         boxes = sum(map(len, self._found.values())) // 6
-        weights = bootstrap.weights[1 : 1 + max(_LEAST_RESAMPLES, _BUDGET // max(boxes, 1))]
+        weights = bootstrap.weights[: 1 + max(_LEAST_RESAMPLES, _BUDGET // max(boxes, 1))]
         # COCO gives a tie in confidence to the lower image id, whatever the order of the rows.
         by_id = sorted(range(len(self._order)), key=self._order.__getitem__)
-        ranks, groups, estimates = np.argsort(by_id), bootstrap.groups[by_id], {}
-        for suffix in "", "_conf1":
-            by_label = []
-            for label, listed in self._true.items():
-                true, found = (np.array(a).reshape(-1, 6) for a in (listed, self._found[label]))
-                for each in true, found:
-                    each[:, 0] = ranks[each[:, 0].astype(int)]
-                if suffix:
-                    found[:, 5] = 1
-                if not true[:, 5].all():
-                    evaluation = _evaluated(true, found)
-                    own = evaluation.eval["precision"].mean(axis=1).reshape(1, -1)
-                    by_label.append(np.vstack([own, _resampled(evaluation, groups, weights)]))
-            for name, thresholds in _THRESHOLDS.items() if by_label else ():
-                values = np.array(by_label)[:, :, thresholds].mean(axis=2)  # NaN: no true box.
+        ranks, groups = np.argsort(by_id), bootstrap.groups[by_id]
+        by_label: dict[str, list[HostArray]] = {"": [], "_conf1": []}
+        for label, listed in self._true.items():
+            true, found = _Boxes.of(listed, ranks), _Boxes.of(self._found[label], ranks)
+            if true.last.all():
+                continue
+            by_label[""].append(own := _precisions(true, found, groups, weights))
+            if (found.last != 1).any():
+                own = _precisions(true, found._replace(last=0 * found.last), groups, weights)
+            by_label["_conf1"].append(own)
+        estimates = {}
+        for suffix, each in by_label.items():
+            for name, thresholds in _THRESHOLDS.items() if each else ():
+                values = np.array(each)[:, :, thresholds].mean(axis=2)  # NaN: no true box.
                 means = np.ma.masked_invalid(values).mean(axis=0).filled(np.nan)
                 estimates[name + suffix] = Estimate(float(means[0]), means[1:])
         return estimates
 
 
-def _evaluated(true: HostArray, found: HostArray) -> Any:
-    images = [{"id": int(index)} for index in np.union1d(true[:, 0], found[:, 0])]
+class _Boxes(NamedTuple):
+    """Those of one label, in order of image."""
 
-    def dataset(boxes: HostArray, last: str) -> Any:
-        coco = COCO()
-        annotations = [
-            {"id": number, "image_id": int(image), "category_id": 1, "area": 1, last: value}
-            | {"bbox": [x1, y1, x2 - x1, y2 - y1]}
-            for number, (image, x1, y1, x2, y2, value) in enumerate(boxes.tolist(), 1)
-        ]
-        coco.dataset = {"images": images, "categories": [{"id": 1}], "annotations": annotations}
-        coco.createIndex()
-        return coco
+    images: HostArray
+    starts: HostArray  # [boxes, 2]
+    sides: HostArray  # [boxes, 2]. COCO rounds to these, and adds them on again.
+    last: HostArray  # The crowd flag or the confidence.
 
-    with redirect_stdout(io.StringIO()):
-        evaluation = COCOeval(dataset(true, "iscrowd"), dataset(found, "score"), "bbox")
-        settings = evaluation.params
-        settings.areaRng, settings.maxDets = settings.areaRng[:1], [100]
-        evaluation.evaluate()
-        evaluation.accumulate()
-    return evaluation
+    @classmethod
+    def of(cls, numbers: "array[float]", ranks: HostArray) -> "_Boxes":
+        table = np.array(numbers).reshape(-1, 6)
+        order = np.argsort(images := ranks[table[:, 0].astype(int)], kind="stable")
+        table = table[order]
+        return cls(images[order], table[:, 1:3], table[:, 3:5] - table[:, 1:3], table[:, 5])
+
+    def take(self, index: HostArray) -> "_Boxes":
+        return _Boxes(*(column[index] for column in self))
 
 
-def _resampled(evaluation: Any, groups: HostArray, weights: HostArray) -> HostArray:
+def _overlaps(true: _Boxes, found: _Boxes) -> HostArray:
+    """Pair by pair. With a crowd, it is the share of the found box that lies inside."""
+    ends = np.minimum(true.starts + true.sides, found.starts + found.sides)
+    both = (ends - np.maximum(true.starts, found.starts)).clip(0).prod(axis=1)
+    area = found.sides.prod(axis=1)
+    either = np.where(true.last, area, area + true.sides.prod(axis=1) - both)
+    return np.asarray(both / np.where(both > 0, either, 1))
+
+
+def _matched(true: _Boxes, found: _Boxes, turns: HostArray) -> HostArray:
+    """Whether each box is right, and whether it is in a crowd instead: [2, thresholds, boxes].
+
+    An image's boxes take turns at the free true box that each overlaps most, and then the last.
+    """
+    right, crowded = outcome = np.zeros((2, len(_OVERLAPS), len(turns)), bool)
+    free = np.tile(true.last == 0, (len(_OVERLAPS), 1))
+    for turn in range(turns.max(initial=-1) + 1):
+        own = np.flatnonzero(turns == turn)  # At most one of each image.
+        first, stop = (true.images.searchsorted(found.images[own], s) for s in ("left", "right"))
+        box = own.repeat(counts := stop - first)
+        other = np.arange(len(box)) + (stop - counts.cumsum()).repeat(counts)
+        overlaps = _overlaps(true.take(other), found.take(box))
+        near = np.flatnonzero(overlaps >= _OVERLAPS[0])
+        near = near[np.lexsort([overlaps[near], box[near]])]
+        box, other, overlaps = box[near], other[near], overlaps[near]
+        for threshold, least in enumerate(_OVERLAPS):
+            able = np.flatnonzero((overlaps >= least) & free[threshold, other])
+            best = able[np.diff(box[able], append=-1) != 0]
+            right[threshold, box[best]], free[threshold, other[best]] = True, False
+            crowded[threshold, box[(overlaps >= least) & (true.last[other] != 0)]] = True
+    crowded &= ~right
+    return outcome
+
+
+def _precisions(true: _Boxes, found: _Boxes, groups: HostArray, weights: HostArray) -> HostArray:
     """[resamples, thresholds]: the AP if each image were there as often as its weight says."""
-    images, levels = evaluation.evalImgs, evaluation.params.recThrs
-    groups = groups[[image["image_id"] for image in images]]
-    positives = weights[:, groups] @ [np.sum(image["gtIgnore"] == 0) for image in images]
-    order = np.argsort([-score for image in images for score in image["dtScores"]], kind="stable")
-    counted = ~np.hstack([image["dtIgnore"] for image in images])[:, order]
-    right = (np.hstack([image["dtMatches"] for image in images])[:, order] > 0) & counted
-    owners = np.repeat(groups, [len(image["dtScores"]) for image in images])[order]
+    found = found.take(np.lexsort([-found.last, found.images]))
+    turns = np.arange(len(found.images)) - found.images.searchsorted(found.images)
+    found, turns = found.take(turns < _MOST_BOXES), turns[turns < _MOST_BOXES]
+    order = np.argsort(-found.last, kind="stable")
+    right, crowded = _matched(true, found, turns)[:, :, order]
+    owners = groups[found.images[order]]
+    positives = weights @ np.bincount(groups[true.images], true.last == 0, weights.shape[1])
+    # Recall moves only in a run of right boxes, and precision peaks only at its end.
+    runs = [np.flatnonzero(np.diff(each, prepend=False, append=False)) for each in right]
+    in_crowds = list(map(np.flatnonzero, crowded))
 
     result = np.zeros((len(weights), len(right)))
-    for block in np.array_split(range(len(weights)), 1 + len(weights) * len(order) // 2**21):
-        copies = weights[block][:, owners]
+    blocks = min(len(weights), 1 + len(weights) * len(order) // 2**18)
+    for block in np.array_split(np.arange(len(weights)), blocks):
+        copies = weights[block].take(owners, axis=1)
+        seen = _totals(copies)
         for threshold in np.flatnonzero(right.any(axis=1)):
-            # Recall moves only at a right box, and precision peaks only there.
-            hits = copies[:, right[threshold]].cumsum(axis=1)
-            tried = (copies * counted[threshold]).cumsum(axis=1)[:, right[threshold]]
+            starts, stops, ignored = (
+                runs[threshold][::2],
+                runs[threshold][1::2],
+                in_crowds[threshold],
+            )
+            tried = seen.take(stops, axis=1)
+            hits = (tried - seen.take(starts, axis=1)).cumsum(axis=1)
+            if len(ignored):
+                tried -= _totals(copies[:, ignored]).take(ignored.searchsorted(stops), axis=1)
             best = np.maximum.accumulate((hits / tried.clip(1))[:, ::-1], axis=1)[:, ::-1]
-            recall = hits / positives[block, None].clip(1)
-            reached = np.searchsorted(levels, recall, "right") * (hits > 0)
+            reached = _RECALLS.searchsorted(hits / positives[block, None].clip(1), "right")
             steps = np.diff(reached, axis=1, prepend=0)
-            result[block, threshold] = (best * steps).sum(axis=1) / len(levels)
+            result[block, threshold] = (best * steps).sum(axis=1) / len(_RECALLS)
     result[positives == 0] = np.nan
     return result
+
+
+def _totals(values: HostArray) -> HostArray:
+    """Of the columns before each, and of all."""
+    totals = np.zeros((len(values), values.shape[1] + 1))
+    np.cumsum(values, axis=1, out=totals[:, 1:])
+    return totals

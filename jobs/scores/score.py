@@ -39,15 +39,14 @@ def score(answers: Answers) -> Scores:
     failed, labelled, rows, overlaps = array("b"), array("b"), array("q"), array("d")
     faults, resized = list[str](), list[str]()
     for marked in answers:
-        counts["rows"] += 1
-        counts["errors"] += marked.text is None
         failed.append(marked.text is None)
         if marked.boxes == []:
             counts["unparsed"] += 1
         if marked.fault:
             counts["unreadable"] += 1
             faults[:] = faults or [f"row {marked.row}: {marked.fault}"]
-        resized[:] = resized or _other_size(marked)
+        if not resized and "width" in marked.values:
+            resized = _other_size(marked)
         labelled.append(bool(task.job.truth) and (marked.truth is not None or bool(marked.fault)))
         rows.append(marked.row)
         if not labelled[-1]:
@@ -62,6 +61,7 @@ def score(answers: Answers) -> Scores:
                 marked.boxes or [], marked.truth or [], marked.labels, marked.values.get(".id")
             )
 
+    counts["rows"], counts["errors"] = len(failed), failed.count(1)
     if faults:
         log.warning(
             "%d rows have a truth or size that cannot be read, which counts as a miss. In %s",
@@ -93,9 +93,9 @@ def score(answers: Answers) -> Scores:
 def _other_size(marked: Marked) -> list[str]:
     stated = marked.values.get("width"), marked.values.get("height")
     seen = marked.values.get(".image_width"), marked.values.get(".image_height")
-    if None in (*stated, *seen) or [str(side).removesuffix(".0") for side in stated] == list(
-        map(str, seen)
-    ):
+    if stated == seen or None in (*stated, *seen):
+        return []
+    if [str(side).removesuffix(".0") for side in stated] == list(map(str, seen)):
         return []
     return [
         "row {} says {} x {}, and its upright image is {} x {}.".format(marked.row, *stated, *seen)

@@ -2,9 +2,11 @@
 
 import json
 import random
+import re
 
 import pytest
 
+from mlx_batch.jobs.boxes import parser
 from mlx_batch.jobs.boxes.conventions import KNOWN, in_pixels
 from mlx_batch.jobs.boxes.parser import find_boxes
 from mlx_batch.pipeline.preprocess.processors import Sizes
@@ -96,3 +98,15 @@ def test_any_text_gives_boxes_of_four_numbers():
     ]
     found = [box for _ in range(3000) for box in find_boxes("".join(rng.choices(pieces, k=40)))]
     assert {len(box.numbers) for box in found} == {4}
+
+
+def test_the_short_cut_reads_what_the_scan_does(monkeypatch):
+    rng = random.Random(0)
+    pieces = ["[", "]", ",\n", "```json", "cat", str(B), "{", "}", '"score": 1']
+    for key, label in ("bbox_2d", "a [b"), ("label", ""), ("cat", "\\n"), ("box", "\ud800"):
+        pieces += [f'{{"{key}": [1.5, 2,3 , 40], "label": "{label}"}}'] * 2
+    texts = ["".join(rng.choices(pieces, k=5)) for _ in range(2000)]
+    found = list(map(find_boxes, texts))
+    assert sum(bool(parser._USUAL.match(text)) for text in texts) > 400
+    monkeypatch.setattr(parser, "_USUAL", re.compile("(?!)"))
+    assert list(map(find_boxes, texts)) == found

@@ -6,9 +6,12 @@ from collections import defaultdict
 import numpy as np
 import pyarrow as pa
 import pytest
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
 
 import mlx_batch
 from mlx_batch.jobs.boxes.cells import TrueObject
+from mlx_batch.jobs.boxes.tasks import CORNERS, corners
 from mlx_batch.jobs.scores.bootstrap import Bootstrap
 from mlx_batch.jobs.scores.captions import words
 from mlx_batch.jobs.scores.detection import Detections
@@ -111,32 +114,58 @@ def test_cocos_published_detections(shared):
     assert scores["intervals"]["ap"][0] < scores["ap"] < scores["intervals"]["ap"][1]
 
 
-def test_a_resampled_ap_is_the_librarys_on_the_repeated_images():
-    rng, images = np.random.default_rng(0), []
-    for _ in range(12):
-        places = rng.uniform(0, 50, (4, 2))
-        truth = [
-            TrueObject("ab"[i % 2], (*p, *p + 20), rng.random() < 0.2) for i, p in enumerate(places)
-        ]
+def cocos_ap(images):
+    """images: each one's found boxes and true objects, with labels from "ab"."""
+
+    def dataset(listed):
+        coco, annotations = COCO(), []
+        for image, label, (x1, y1, x2, y2), more in listed:
+            place = {"image_id": image, "category_id": "ab".index(label), "area": 1}
+            box = {"id": len(annotations) + 1, "bbox": [x1, y1, x2 - x1, y2 - y1]}
+            annotations.append(place | box | more)
+        ids = [{"id": index} for index in range(len(images))]
+        coco.dataset = {"images": ids, "categories": ids[:2], "annotations": annotations}
+        coco.createIndex()
+        return coco
+
+    true, found = [], []
+    for i, (boxes, truth) in enumerate(images):
+        true += [(i, each.label, each.corners, {"iscrowd": each.crowd}) for each in truth]
+        found += [(i, box["label"], corners(box), {"score": box["confidence"]}) for box in boxes]
+    evaluation = COCOeval(dataset(true), dataset(found), "bbox")
+    evaluation.evaluate()
+    evaluation.accumulate()
+    return evaluation.eval["precision"][:, :, :, 0, -1].mean()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_ap_is_pycocotools_on_the_images_and_on_each_resample(seed):
+    """Boxes lie on a small grid, so that overlaps and confidences tie and meet the thresholds."""
+    rng, images, detections = np.random.default_rng(seed), [], Detections()
+
+    def box():
+        corner = rng.integers(3, size=2)
+        return *corner.tolist(), *(corner + rng.choice([0, 4, 5, 5, 6], 2)).tolist()
+
+    def confidence():
+        return rng.choice([0.2, 0.5, 0.9]) if seed % 2 else rng.random()
+
+    for count in 0, 260, *rng.integers(9, size=10):
+        truth = [TrueObject("ab"[i % 2], box(), rng.random() < 0.2) for i in range(rng.integers(9))]
         boxes = [
-            dict(zip(("x1", "y1", "x2", "y2"), each.corners + rng.normal(0, 2, 4), strict=True))
-            | {"label": each.label, "confidence": rng.random()}
-            for each in truth[1:] + truth[2:]
+            dict(zip(CORNERS, box(), strict=True), label="ab"[i % 2], confidence=confidence())
+            for i in range(count)
         ]
-        images.append((boxes, truth, None))
-
-    def estimate(listed):
-        detections = Detections()
-        for image in listed:
-            detections.add(*image)
-        return detections.score(Bootstrap(np.arange(12)))["ap"]
-
-    resampled = estimate(images).resampled
-    for index, counts in enumerate(Bootstrap(np.arange(12)).weights[1:4].astype(int)):
-        repeated = [
-            image for image, count in zip(images, counts, strict=True) for _ in range(count)
-        ]
-        assert resampled[index] == pytest.approx(estimate(repeated).value, abs=1e-9)
+        images.append((boxes, truth))
+        detections.add(boxes, truth, None)
+    found = detections.score(bootstrap := Bootstrap(np.arange(12)))
+    assert found["ap"].value == pytest.approx(cocos_ap(images), abs=1e-12)
+    sure = [([each | {"confidence": 1} for each in boxes], truth) for boxes, truth in images]
+    assert found["ap_conf1"].value == pytest.approx(cocos_ap(sure), abs=1e-12)
+    if seed % 2 == 0:  # Tied boxes of an image's copies would take turns.
+        for counts, ap in zip(bootstrap.weights[1:4], found["ap"].resampled, strict=False):
+            repeated = [images[i] for i in np.arange(12).repeat(counts.astype(int))]
+            assert ap == pytest.approx(cocos_ap(repeated), abs=1e-12)
 
 
 @pytest.mark.parametrize("chunk", [50, 8192])
