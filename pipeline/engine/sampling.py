@@ -12,7 +12,6 @@ from mlx_batch.pipeline.checkpoint.tokenizer import Tokenizer
 from mlx_batch.pipeline.config import SamplerConfig
 from mlx_batch.pipeline.engine.scheduler import Running
 from mlx_batch.pipeline.sampler.chain import Draw, Sampler
-from mlx_batch.pipeline.sampler.grammar import allowed_tokens
 
 _FILLER = Draw((0, 0), 0, ())
 
@@ -53,14 +52,8 @@ class Sampling:
     def _draw(self, sampler: Sampler, logits: Array, rows: list[Running]) -> Sampled:
         """The logits may have more rows, as filler."""
         ops, count, filler = self._ops, len(rows), len(logits) - len(rows)
-        draws = [
-            Draw(r.request.key[:2], len(r.token_ids), r.history, r.sampler_state) for r in rows
-        ]
-        offered = logits[:, : self._sampled_tokens]
-        if any(cursors := [row.cursor for row in rows] + [None] * filler):
-            allowed = ops.array(allowed_tokens(cursors, offered.shape[1]))
-            offered = ops.xp.where(allowed, offered, -np.inf)
-        tokens, states = sampler(offered, draws + [_FILLER] * filler)
+        draws = [*map(_next_draw, rows), *[_FILLER] * filler]
+        tokens, states = sampler(logits[:, : self._sampled_tokens], draws)
         with np.errstate(invalid="ignore"):  # Logits that are not finite fail their row.
             chosen = ops.xp.take_along_axis(logits, tokens[:, None], axis=1)[:, 0]
             logprobs = chosen - ops.log_sum_exp(logits)
@@ -68,6 +61,11 @@ class Sampling:
         sampled = Sampled(rows, tokens[:count], logprobs[:count], states)
         ops.start(*(each for each in sampled[1:] if each is not None))
         return sampled
+
+
+def _next_draw(row: Running) -> Draw:
+    allowed = row.cursor.allowed() if row.cursor else None
+    return Draw(row.request.key[:2], len(row.token_ids), row.history, row.sampler_state, allowed)
 
 
 def _end_prompt(row: Running) -> None:

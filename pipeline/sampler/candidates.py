@@ -8,6 +8,7 @@ import numpy as np
 from mlx_batch.mlx_kernels.ops import Array, Ops
 
 LARGEST = 1e18  # Logits stay within this, so that their differences and squares are finite.
+_GAPS = range(3, 25, 2)  # Below the first key, in which `leading` looks in turn.
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +29,7 @@ class Candidates:
 
     @property
     def ranks(self) -> Array:
-        return self.ops.xp.arange(self.logits.shape[1])[None]
+        return self.ops.xp.arange(self.logits.shape[1], dtype=self.ops.xp.int32)[None]
 
     @property
     def best(self) -> Array:
@@ -36,7 +37,15 @@ class Candidates:
 
     def probabilities(self) -> Array:
         weights = self.ops.xp.exp(self.logits - self.best)
-        return weights / weights.sum(axis=1, keepdims=True)
+        weights /= weights.sum(axis=1, keepdims=True)
+        return weights
+
+    def count(self) -> Array:
+        """Of the survivors, as float32 [rows, 1]."""
+        xp, alive = self.ops.xp, self.alive
+        if self.ops.eager:  # Several times as fast as a sum.
+            return np.array([[np.count_nonzero(row)] for row in alive], np.float32)
+        return alive.astype(xp.float32).sum(axis=1, keepdims=True)
 
     def columns(self, index: Array, *, ranked: bool) -> Self:
         take = self.ops.xp.take_along_axis
@@ -54,12 +63,36 @@ class Candidates:
         """In descending order: the survivors, or as many as are `needed`, and perhaps more."""
         if not self.narrows:
             return self.top(self.logits.shape[1])
-        count = np.count_nonzero(self.alive) if needed is None else needed.item()
-        return self.top(int(min(count, self.vocab_size)) if count >= 1 else 1)
+        if needed is not None:
+            return self.top(
+                int(min(count, self.vocab_size)) if (count := needed.item()) >= 1 else 1
+            )
+        alive = np.flatnonzero(self.alive)
+        return (
+            self.columns(alive[None], ranked=self.ranked).top(len(alive))
+            if len(alive)
+            else self.top(1)
+        )
+
+    def leading(self, keys: Array, p: Array, mass: float, least: int) -> Array:
+        """Columns by descending key: enough to hold more than `mass` of p, and perhaps more."""
+        if self.narrows:
+            first = keys.max()
+            for gap in _GAPS:
+                near = np.flatnonzero(keys >= first - gap)
+                if len(near) >= least and p[0, near].sum() > mass:
+                    return near[self.ops.top_k(keys[:, near], len(near))]
+        return self.ops.top_k(keys, keys.shape[1])
+
+    def where(self, condition: Array, usual: Array, other: Array) -> Array:
+        """As `xp.where`, for a condition that often holds throughout. Checking is far quicker."""
+        if self.ops.eager and condition.all():
+            return usual
+        return self.ops.xp.where(condition, usual, other)
 
     def keep(self, mask: Array, *, prefix: bool = True) -> Self:
         """prefix: the mask drops only tokens that are worse than all it keeps."""
-        logits = self.ops.xp.where(mask, self.logits, -np.inf)
+        logits = self.where(mask, self.logits, -np.inf)
         return replace(self, logits=logits, ranked=self.ranked and prefix)
 
     def by_token(self) -> Array:

@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlx_batch.mlx_kernels.ops import Array, Ops
+from mlx_batch.mlx_kernels.ops import Array, HostArray, Ops
 from mlx_batch.pipeline.checkpoint.tokenizer import Tokenizer
 from mlx_batch.pipeline.config import SamplerConfig
 from mlx_batch.pipeline.errors import UsageError
 from mlx_batch.pipeline.sampler import mirostat, penalties, truncation
 from mlx_batch.pipeline.sampler.candidates import Candidates
+from mlx_batch.pipeline.sampler.grammar import restricted
 
 _BLOCK = 512
 
@@ -27,6 +28,7 @@ class Draw(NamedTuple):
     step: int
     history: Sequence[int]
     state: float | None = None  # What the sampler gave for the row's last token.
+    allowed: HostArray | None = None  # Under a JSON schema, a bit for each token.
 
 
 def token_biases(config: SamplerConfig, tokenizer: Tokenizer) -> dict[int, float]:
@@ -104,6 +106,8 @@ class Sampler:
         return block * _BLOCK + choose(blocks[xp.arange(rows), block[:, 0]], "draw")
 
     def candidates(self, logits: Array, draws: Sequence[Draw]) -> Candidates:
+        if any(draw.allowed is not None for draw in draws):
+            logits = restricted(self._ops, logits, [draw.allowed for draw in draws])
         c = Candidates(
             self._ops, logits.shape[1], logits, narrows=self._row_by_row and len(draws) == 1
         )

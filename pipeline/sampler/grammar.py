@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from mlx_batch.mlx_kernels.ops import HostArray
+from mlx_batch.mlx_kernels.ops import Array, HostArray, Ops
 from mlx_batch.pipeline.checkpoint.tokenizer import Tokenizer
 from mlx_batch.pipeline.errors import UsageError
 from mlx_batch.pipeline.text import read_text
 
 # Between two tokens of JSON: a space, or one line's break and its indent. So none can stall there.
 _WHITE_SPACE = r"\x20|\x0A[\x20\x09]{0,16}"
+_BANS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
 
 
 def read_schema(given: str | dict[str, Any]) -> dict[str, Any]:
@@ -69,10 +70,13 @@ class Grammar:
         return Cursor(self._start.deep_copy())
 
 
-def allowed_tokens(cursors: Sequence[Cursor | None], width: int) -> HostArray:
-    """bool [rows, width]. A row with no cursor may have any token."""
-    allowed = np.ones((len(cursors), width), np.uint8)
-    for row, cursor in zip(allowed, cursors, strict=True):
-        if cursor:
-            row[:] = np.unpackbits(cursor.allowed(), count=width, bitorder="little")
-    return allowed.view(np.bool_)
+def restricted(ops: Ops, logits: Array, allowed: Sequence[HostArray | None]) -> Array:
+    """allowed: each row's bits, or None if it may have any token."""
+    rows, width = logits.shape
+    bits = np.full((rows, -(-width // 8)), 255, np.uint8)
+    for row, own in zip(bits, allowed, strict=True):
+        if own is not None:
+            row[: len(own)], row[len(own) :] = own[: len(row)], 0
+    # A look-up for each byte: less to copy to a GPU, and no branch to mispredict on a CPU.
+    bans = ops.xp.take(ops.array(_BANS), ops.array(bits), axis=0)
+    return logits + bans.reshape(rows, -1)[:, :width]

@@ -26,6 +26,6 @@ def version_1(c: Candidates, limit: Array) -> Candidates:
 
 
 def version_2(c: Candidates, limit: Array) -> Candidates:
-    xp = c.ops.xp
-    best = c.ranks == xp.argmax(c.logits, axis=1, keepdims=True)
-    return c.keep((c.probabilities() >= 2.0**-limit) | best)
+    xp, kept = c.ops.xp, c.probabilities() >= 2.0**-limit
+    kept[xp.arange(len(kept)), xp.argmax(c.logits, axis=1)] = True
+    return c.keep(kept)

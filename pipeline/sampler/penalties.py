@@ -19,10 +19,9 @@ Histories = Sequence[Sequence[int]]
 
 def biased(c: Candidates, biases: Array) -> Candidates:
     """biases: [vocabulary]. A ban on all that a row has left is not obeyed."""
-    xp = c.ops.xp
     logits = c.logits + (biases if c.ids is None else biases[c.ids])
     some_left = logits.max(axis=1, keepdims=True) > -np.inf
-    return replace(c, logits=xp.where(some_left, logits, c.logits), ranked=False)
+    return replace(c, logits=c.where(some_left, logits, c.logits), ranked=False)
 
 
 def repetition(c: Candidates, histories: Histories, config: SamplerConfig) -> Candidates:

@@ -13,10 +13,9 @@ _COLDEST, _HOTTEST = 1e-20, 1e20  # Past these the outcome is the same.
 
 
 def top_n_sigma(c: Candidates, n: float) -> Candidates:
-    xp, alive = c.ops.xp, c.alive
-    count = alive.astype(xp.float32).sum(axis=1, keepdims=True)
-    mean = xp.where(alive, c.logits, 0).sum(axis=1, keepdims=True) / count
-    variance = xp.square(xp.where(alive, c.logits - mean, 0)).sum(axis=1, keepdims=True) / count
+    xp, alive, count = c.ops.xp, c.alive, c.count()
+    mean = c.where(alive, c.logits, 0).sum(axis=1, keepdims=True) / count
+    variance = xp.square(c.where(alive, c.logits - mean, 0)).sum(axis=1, keepdims=True) / count
     return c.keep(~(c.logits < c.best - n * xp.sqrt(variance)))
 
 
@@ -37,22 +36,23 @@ def tail_free(c: Candidates, z: float, min_keep: int) -> Candidates:
 
 def typical(c: Candidates, mass: float, min_keep: int) -> Candidates:
     """Keep the tokens whose surprise is nearest the entropy, until they hold more than `mass`."""
-    c = c.in_order() if c.narrows else c
     xp, p = c.ops.xp, c.probabilities()
-    surprise = -xp.log(p)
-    entropy = xp.where(p > 0, p * surprise, 0).sum(axis=1, keepdims=True)
-    c = c.columns(c.ops.top_k(-xp.abs(surprise - entropy), p.shape[1]), ranked=False)
-    return c.keep((_mass_before(c, c.probabilities()) <= mass) | (c.ranks < min_keep))
+    logs = xp.log(p)
+    columns = c.leading(-xp.abs(logs + _entropy(c, p, logs)), p, mass, min_keep)
+    c, p = c.columns(columns, ranked=False), xp.take_along_axis(p, columns, axis=1)
+    return c.keep((_mass_before(c, p) <= mass) | (c.ranks < min_keep))
 
 
 def top_p(c: Candidates, mass: float, min_keep: int) -> Candidates:
-    xp, weights = c.ops.xp, c.ops.xp.exp(c.logits - c.best)
-    total = weights.sum(axis=1, keepdims=True)
-    # All the tokens under this floor together hold less than the mass that is dropped.
-    over_floor = (weights >= total * ((1 - mass) / weights.shape[1])).sum(axis=1, keepdims=True)
-    c = c.in_order(xp.maximum(over_floor, min_keep))
-    before = _mass_before(c, xp.exp(c.logits - c.best) / total)
-    return c.keep((before < mass) | (c.ranks < min_keep))
+    p = c.probabilities()
+    if not c.ranked:
+        columns = c.leading(c.logits, p, mass, min_keep)
+        c, p = c.columns(columns, ranked=True), c.ops.xp.take_along_axis(p, columns, axis=1)
+    return c.keep((_mass_before(c, p) < mass) | (c.ranks < min_keep))
+
+
+def _entropy(c: Candidates, p: Array, logs: Array) -> Array:
+    return -c.where(p > 0, p * logs, 0).sum(axis=1, keepdims=True)
 
 
 def _mass_before(c: Candidates, p: Array) -> Array:
@@ -61,10 +61,11 @@ def _mass_before(c: Candidates, p: Array) -> Array:
 
 
 def min_p(c: Candidates, fraction: float, min_keep: int) -> Candidates:
+    floor = c.best + math.log(fraction)
     if min_keep == 1:  # The best always passes, so there is no need to sort.
-        return c.keep(c.logits >= c.best + math.log(fraction))
-    c = c.in_order()
-    return c.keep((c.logits >= c.best + math.log(fraction)) | (c.ranks < min_keep))
+        return c.keep(c.logits >= floor)
+    c = c.in_order(c.ops.xp.maximum((c.logits >= floor).sum(axis=1), min_keep))
+    return c.keep((c.logits >= floor) | (c.ranks < min_keep))
 
 
 def exclude_top_choices(
@@ -84,8 +85,7 @@ def temperature(c: Candidates, value: float) -> Candidates:
 def dynamic_temperature(c: Candidates, value: float, spread: float, exponent: float) -> Candidates:
     """Within `spread` of the value: the hotter, the nearer the entropy is to its most."""
     xp, p = c.ops.xp, c.probabilities()
-    entropy = -xp.where(p > 0, p * xp.log(p), 0).sum(axis=1, keepdims=True)
-    count = c.alive.astype(xp.float32).sum(axis=1, keepdims=True)
+    entropy, count = _entropy(c, p, xp.log(p)), c.count()
     low, high = min(max(0, value - spread), _HOTTEST), min(value + spread, _HOTTEST)
     heat = low + (high - low) * (xp.abs(entropy) / xp.log(count)) ** exponent
     return _divided(c, xp.where(count > 1, xp.clip(heat, _COLDEST, _HOTTEST), 1))

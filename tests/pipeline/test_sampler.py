@@ -2,6 +2,7 @@
 
 import random
 from functools import cache
+from itertools import product
 
 import numpy as np
 import pytest
@@ -149,3 +150,15 @@ def test_a_bias_by_text_bans_its_tokens_and_an_unknown_token_is_refused(answers)
     assert row["text"] == "xxxx"
     with pytest.raises(UsageError, match="logit_bias has token 9999"):
         answers({"prompt": ["Hi"]}, "sampler.logit_bias=[9999+1]")
+
+
+@pytest.mark.parametrize("chain", ["top_p", "typ_p", "min_p", "min_p;typ_p;top_p", "min_p;xtc"])
+def test_sorting_only_the_head_keeps_what_a_whole_sort_does(cpu_ops, chain):
+    rng, ops = np.random.default_rng(0), cpu_ops()
+    for spread, mass, min_keep in product([0.1, 3, 30], [0, 0.5, 0.99], [2, 900]):
+        settings = {"top_p": mass, "typical_p": mass, "min_p": 1e-4, "xtc_probability": 1}
+        sampler = make(ops, chain=chain, min_keep=min_keep, **settings)
+        logits, rows = rng.normal(0, spread, (2, 3000)).astype(np.float32), draws([[], []])
+        with np.errstate(all="ignore"):
+            together = sampler.candidates(logits, rows).by_token()
+        np.testing.assert_array_equal(left(ops, sampler, logits, rows), together)
