@@ -29,8 +29,8 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "caption": Workload("caption", SMOLVLM, "Q8_0", rows=8, tokens=48, target=2, batches=(1, 8)),
-    "ask": Workload("ask", SMOLVLM, "Q8_0", rows=16, tokens=16, target=4, batches=(8,)),
+    "caption": Workload("caption", SMOLVLM, "Q8_0", rows=8, tokens=48, target=2, batches=(1, 4, 8)),
+    "ask": Workload("ask", SMOLVLM, "Q8_0", rows=16, tokens=16, target=4, batches=(1,)),
     "text": Workload("text", SMOLVLM, "Q8_0", rows=64, tokens=64, target=2, batches=(32, 64)),
 }
 STANDARD = tuple(WORKLOADS)
