@@ -34,6 +34,7 @@ examples:
   mlx-batch report RUN_OR_SWEEP                     write report.html again
   mlx-batch export RUN --format txt --to photos/    put a caption beside each image
   mlx-batch replay RUN                              run it again, and compare
+  mlx-batch verify model=qwen3_vl_2b                check this machine's kernels on a model
   mlx-batch run --cfg job                           list every key and its value
 
 config groups:
@@ -61,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add(
         "command",
-        choices=["run", "plan", "score", "report", "export", "replay"],
+        choices=["run", "plan", "score", "report", "export", "replay", "verify"],
         help="see the examples",
     )
     add("overrides", nargs="*", default=[], metavar="key=value", help="changes to the config")
@@ -104,7 +105,9 @@ def _dispatch(arguments: argparse.Namespace) -> int:
     files = {"config_dir": arguments.config_dir, "config_name": arguments.config_name}
     if (arguments.format or arguments.to) and command != "export":
         raise UsageError("--format and --to are for export.")
-    if command not in ("run", "plan"):
+    if command == "verify" and arguments.multirun:
+        raise UsageError("verify takes one config, not a sweep.")
+    if command not in ("run", "plan", "verify"):
         if not overrides or (len(overrides) > 1 and command not in ("score", "replay")):
             raise UsageError(f"Give one path: mlx-batch {command} PATH")
         return _on_stored(arguments, files)
@@ -128,6 +131,11 @@ def _dispatch(arguments: argparse.Namespace) -> int:
         return 3 * any(row["error"] or row["errors"] for row in swept.table().to_pylist())
     composed = compose(overrides, **files)
     check_local(composed.config.input.path)
+    if command == "verify":
+        from mlx_batch.jobs.verify import verify
+
+        print(verified := verify(composed))
+        return 0 if verified.passed else 1
 
     from mlx_batch.jobs import display, execute
 

@@ -4,11 +4,13 @@ import shutil
 import sys
 import tarfile
 import threading
+from dataclasses import replace
 from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import NamedTuple
 
+import mlx.core as mx
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -16,6 +18,8 @@ import pytest
 import mlx_batch
 from mlx_batch.jobs import cli
 from mlx_batch.mlx_kernels.definition import MlxOps
+from mlx_batch.mlx_kernels.gpu.kernels import Kernels
+from mlx_batch.pipeline.run import setup, worker
 from tests.converted import archive
 from tests.tiny.families import FAMILIES
 from tests.trained import WEIGHTS
@@ -28,6 +32,8 @@ os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",
 )
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # Two processes of tests share the cores.
+os.environ.setdefault("MLX_ENABLE_TF32", "0")  # MLX reads it once, and some tests are in float32.
+HAS_GPU = mx.is_available(mx.gpu)
 
 
 @pytest.fixture(autouse=True)
@@ -79,12 +85,38 @@ def cpu_ops():
     return lambda int8=False, threads=2: CpuOps(int8=int8, threads=threads)
 
 
-@pytest.fixture(params=["mlx", "cpu"])
+@pytest.fixture(params=["mlx", "cpu", *["gpu"] * HAS_GPU])
 def ops(request):
     """Each back end, in float32."""
-    if request.param == "mlx":
-        return MlxOps(gpu=False, dtype="float32")
-    return request.getfixturevalue("cpu_ops")()
+    if request.param == "cpu":
+        return request.getfixturevalue("cpu_ops")()
+    if request.param == "gpu":
+        kernels = Kernels("metal" if mx.metal.is_available() else "cuda")
+        return MlxOps(gpu=True, dtype="float32", tile_rows=64, kernels=kernels)
+    return MlxOps(gpu=False, dtype="float32")
+
+
+@pytest.fixture
+def as_gpu(monkeypatch):
+    """Call it to run jobs on the GPU or, with none, on MLX's CPU in 16 bits and in small tiles.
+
+    Any arguments change the `Device`, and then always mean the CPU.
+    """
+    choose = setup.choose_device
+
+    def use(**changes):
+        def device(config):
+            if (HAS_GPU and not changes) or config.engine.device == "cpu":
+                return choose(config)
+            engine = config.engine.model_copy(update={"device": "cpu", "kernels": "mlx"})
+            cpu = choose(config.model_copy(update={"engine": engine}))
+            usual = {"arithmetic": "float32" if cpu.exact else "bfloat16", "tile_rows": 8}
+            return replace(cpu, **usual | changes)
+
+        for module in setup, worker:
+            monkeypatch.setattr(module, "choose_device", device)
+
+    return use
 
 
 @pytest.fixture
@@ -111,7 +143,7 @@ def command(tiny, capsys):
 
     def run(name, *arguments):
         usual = [f"model.path={tiny('idefics3')}", "output.path=out", "generation.max_tokens=4"]
-        usual *= name in ("run", "plan")
+        usual *= name in ("run", "plan", "verify")
         capsys.readouterr()
         return Outcome(cli.main([name, *usual, *map(str, arguments)]), *capsys.readouterr())
 

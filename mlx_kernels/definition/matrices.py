@@ -27,7 +27,9 @@ class Dense:
 
     def product(self, x: mx.array, tile_rows: int | None) -> mx.array:
         w, bias = self.weight.T, self.bias
-        return _in_tiles(x, tile_rows, lambda t: t @ w if bias is None else mx.addmm(bias, t, w))
+        if bias is None:
+            return _in_tiles(x, tile_rows, lambda t: mx.matmul(t, w))
+        return _in_tiles(x, tile_rows, lambda t: mx.addmm(bias, t, w))
 
     def rows(self, ids: mx.array) -> mx.array:
         return self.weight[ids]

@@ -1,5 +1,6 @@
 """Everything that can be checked and worked out before the weights load."""
 
+import copy
 import logging
 import time
 from collections.abc import Hashable, Mapping
@@ -11,7 +12,7 @@ import pyarrow as pa
 from mlx_batch.pipeline.checkpoint.base import Checkpoint
 from mlx_batch.pipeline.checkpoint.chat import ChatTemplate
 from mlx_batch.pipeline.checkpoint.find import find_checkpoint
-from mlx_batch.pipeline.config import Config
+from mlx_batch.pipeline.config import Config, EngineConfig
 from mlx_batch.pipeline.dataset.rows import NO_COLUMN
 from mlx_batch.pipeline.engine.engine import Engine
 from mlx_batch.pipeline.engine.stopping import Stopper
@@ -140,6 +141,13 @@ class Setup:
                 f"The free memory holds a row of {self.memory.longest_row} tokens, not "
                 f"engine.n_ctx={self.n_ctx}. A longer row will fail."
             )
+
+    def with_engine(self, engine: EngineConfig, device: Device) -> "Setup":
+        other = copy.copy(self)
+        other.config, other.device = self.config.model_copy(update={"engine": engine}), device
+        other.warnings = []
+        other._size_engine()
+        return other
 
     def in_force(self) -> dict[str, Any]:
         """The engine's settings, with every automatic choice made."""

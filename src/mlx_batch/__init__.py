@@ -21,10 +21,11 @@ if TYPE_CHECKING:  # The command's --help must not wait for these.
     from mlx_batch.jobs.overrides import Overrides
     from mlx_batch.jobs.replay import Replayed
     from mlx_batch.jobs.stored import Sweep
+    from mlx_batch.jobs.verify import Verified
     from mlx_batch.pipeline.run.folder import Run
     from mlx_batch.pipeline.storage import AnyPath
 
-__all__ = ["UsageError", "export", "replay", "report", "run", "score", "stream", "sweep"]
+__all__ = ["UsageError", "export", "replay", "report", "run", "score", "stream", "sweep", "verify"]
 
 
 def run(
@@ -86,6 +87,17 @@ def replay(path: str | Path, *overrides: Overrides) -> Replayed:
     from mlx_batch.jobs import replay
 
     return replay.replay(path, overrides)
+
+
+def verify(
+    *overrides: Overrides, config_dir: str | None = None, config_name: str | None = None
+) -> Verified:
+    """Do what `mlx-batch verify` does. The result has `passed`, and prints as the report."""
+    from mlx_batch.jobs import compose, verify
+
+    return verify.verify(
+        compose.compose(*overrides, config_dir=config_dir, config_name=config_name)
+    )
 
 
 def export(path: str | Path, *, format: str = "jsonl", to: str | Path | None = None) -> Exported:

@@ -1,5 +1,6 @@
 """Models against transformers' stored answers."""
 
+import os
 import re
 
 import numpy as np
@@ -8,12 +9,15 @@ from huggingface_hub import snapshot_download
 
 import mlx_batch
 from benchmarks.forcing import forced_logprobs, kl_divergence, prepared
+from tests.conftest import HAS_GPU
 from tests.converted import GGUF, LOSSY, MLX
-from tests.references.cases import SMOLLM2, SMOLVLM, cases, stored
+from tests.references.cases import ONE_TILE, SMOLLM2, SMOLVLM, cases, stored
 from tests.tiny.families import FAMILIES
+from tests.tiny.quantised import FOUR_BIT, write_four_bit
 
 # Narrow random models are more sensitive to rounding than the real one, which has the true bound.
 TINY_BOUND = 0.01
+SIXTEEN_BIT_BOUND, SIXTEEN_BIT_LOGPROB = 0.002, 0.15
 
 
 def downloaded(name):
@@ -82,6 +86,26 @@ def test_converted_files(converted, name, kernels):
     assert mean_divergence(*job) <= TINY_BOUND
 
 
+@pytest.mark.parametrize("name", [*FOUR_BIT, *LOSSY, "idefics3", "gemma2"])
+def test_sixteen_bits_and_quantised_weights(tiny, converted, as_gpu, tmp_path, name):
+    as_gpu()
+    if name in FOUR_BIT:
+        path = write_four_bit(name, tmp_path / "model")
+    else:
+        path = converted(name) if name in LOSSY else tiny(name)
+    assert mean_divergence(name, path) <= SIXTEEN_BIT_BOUND
+
+    # That scored given tokens as a prompt. This decodes, until rounding picks another token.
+    asked, compared = cases(name), 0
+    rows = next(mlx_batch.stream(asked.batch(), asked.settings(), {"model.path": path}))
+    for row, expected in zip(rows.to_pylist(), stored(name), strict=True):
+        same = np.cumprod(row["token_ids"] == expected.token_ids[:, 0]).sum()
+        errors = np.abs(row["token_logprobs"] - expected.logprobs[:, 0])[: same + 1]
+        assert errors.max() <= SIXTEEN_BIT_LOGPROB
+        compared += len(errors)
+    assert compared > len(rows) * asked.tokens / 2
+
+
 @pytest.mark.parametrize(
     ("family", "renamed"),
     [
@@ -102,6 +126,16 @@ def test_other_weight_names(tmp_path, family, renamed):
 @pytest.mark.parametrize("model", [SMOLLM2, SMOLVLM])
 def test_real_float32(model):
     check_float32(model, downloaded(model))
+
+
+@pytest.mark.skipif(
+    not HAS_GPU and "REAL_ON_MLX" not in os.environ, reason="With no GPU, set REAL_ON_MLX=1."
+)
+def test_real_on_mlx(as_gpu):
+    check_float32(ONE_TILE, downloaded(SMOLVLM), "engine.kernels=mlx")
+    as_gpu()
+    print(f"Mean KL in 16 bits: {(divergence := mean_divergence(ONE_TILE, SMOLVLM)):.2g}")
+    assert divergence <= SIXTEEN_BIT_BOUND
 
 
 def test_real_default_precision():

@@ -10,6 +10,7 @@ from tests.pictures import encoded, noise, photo
 from tests.tiny.families import VISION_FAMILIES
 
 SMOLVLM, SMOLLM2 = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+ONE_TILE = f"{SMOLVLM}-tile"  # Little enough for MLX's Linux CPU.
 LIKELIEST = 64  # Tokens whose log-probabilities are stored at each position.
 
 
@@ -58,6 +59,8 @@ def cases(model):
             photo("coffee", (100, 0, 500, 400)),
         ]
         return Cases([("Describe this image in detail.", [each]) for each in photos], 48, 1024)
+    if model == ONE_TILE:
+        return Cases([("Describe this image in detail.", [photo("cat")])], 8, 512)
     if model == SMOLLM2:
         return Cases([*_TEXTS[1:], ("Name three rivers in Europe.", [])], 16)
     return Cases(_TEXTS + _IMAGES * (model.partition("-")[0] in VISION_FAMILIES), 8)

@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.reference import Reference
-from tests.references.cases import LIKELIEST, SMOLLM2, SMOLVLM, cases, stored_path
+from tests.references.cases import LIKELIEST, ONE_TILE, SMOLLM2, SMOLVLM, cases, stored_path
 from tests.tiny.families import FAMILIES
+from tests.tiny.quantised import FOUR_BIT, in_floats
 
 
 def store(model, path):
@@ -31,6 +32,11 @@ def store(model, path):
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or [*FAMILIES, SMOLLM2, SMOLVLM]:
+    for name in sys.argv[1:] or [*FAMILIES, *FOUR_BIT, SMOLLM2, SMOLVLM, ONE_TILE]:
         with tempfile.TemporaryDirectory() as scratch:
-            store(name, FAMILIES[name]().write(Path(scratch)) if name in FAMILIES else name)
+            if name in FOUR_BIT:
+                store(name, in_floats(name).write(Path(scratch)))
+            elif name in FAMILIES:
+                store(name, FAMILIES[name]().write(Path(scratch)))
+            else:
+                store(name, SMOLVLM if name == ONE_TILE else name)

@@ -1,0 +1,51 @@
+"""`mlx-batch verify` passes what is right, and fails what is not."""
+
+import mlx.core as mx
+import pytest
+
+import mlx_batch
+from mlx_batch.mlx_kernels.definition import MlxOps
+from tests.conftest import write_parquet
+
+
+@pytest.fixture
+def short(tiny):
+    source = write_parquet("a.parquet", {"prompt": [None, "Hi"]})
+    return source, "job=generate", "engine.n_ctx=80", "generation.max_tokens=3"
+
+
+def test_the_usual_kernels_pass(command, converted):
+    status, out, _ = command("verify", f"model.path={converted('gemma3-q8_0')}")
+    assert status == 0, out
+    assert "products, Q8_0" in out and "bit for bit" in out and "All checks passed" in out
+
+
+def test_mlx_passes_and_strict_is_timed(tiny, as_gpu, short):
+    as_gpu()
+    found = mlx_batch.verify(short, {"model.path": tiny("gemma2")})
+    assert found.passed, str(found)
+    assert len(found.strict_cost) == 2 and min(found.strict_cost.values()) > 0
+    assert "one row alone" in str(found)
+
+
+def test_a_wrong_operation_fails(command, cpu_ops, monkeypatch, short):
+    backend = type(cpu_ops())
+    rotary = backend.rotary
+    monkeypatch.setattr(backend, "rotary", lambda self, x, cos, sin: rotary(self, x, cos, -sin))
+    status, out, _ = command("verify", *short, "engine.device=cpu")
+    assert (status, out.count("FAILED"), "FAILED rotary" in out) == (1, 1, True)
+
+
+def test_rounding_that_follows_the_batch_fails(command, as_gpu, monkeypatch, short):
+    def rms_norm(self, x, weight, eps):
+        return mx.fast.rms_norm(x, weight, eps) * (1 + 1e-7 * len(x))
+
+    monkeypatch.setattr(MlxOps, "rms_norm", rms_norm)
+    as_gpu(arithmetic="float32")
+    status, out, _ = command("verify", *short)
+    assert (status, "ok     norms" in out, "differ. The first is row 1" in out) == (1, True, True)
+
+
+def test_an_input_with_no_row_that_can_run(command, short):
+    status, _, err = command("verify", *short, "input.limit=1")
+    assert (status, "None of the input's first rows" in err) == (2, True)

@@ -1,0 +1,88 @@
+"""Choosing the device, and fitting a model to it. The GPUs' own figures are made up here."""
+
+import json
+import sys
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from mlx_batch.jobs.compose import compose
+from mlx_batch.pipeline.run import device
+from tests.conftest import HAS_GPU, results, write_parquet
+from tests.mlx_kernels.gpu.shim import Shim
+
+LINUX = pytest.mark.skipif(sys.platform != "linux", reason="macOS always needs MLX.")
+FACTS = {
+    "metal": {"device_name": "A Mac", "max_recommended_working_set_size": 10 << 30},
+    "cuda": {"device_name": "A card", "free_memory": 10 << 30, "total_memory": 24 << 30},
+}
+
+
+def pretend(monkeypatch, language, facts):
+    monkeypatch.setattr(mx, "is_available", lambda _: True)
+    monkeypatch.setattr(mx.metal, "is_available", lambda: language == "metal")
+    monkeypatch.setattr(mx, "device_info", lambda *_: facts)
+    monkeypatch.setattr(mx, "set_default_device", lambda _: None)
+
+
+@pytest.mark.skipif(HAS_GPU, reason="There is a GPU.")
+def test_asking_for_a_gpu_that_is_not_there(command):
+    status, _, err = command("run", "engine.device=gpu")
+    assert status == 2
+    assert ("'cuda' extra" if sys.platform == "linux" else "no Metal device") in err
+
+
+@LINUX
+def test_the_cuda_build_with_no_driver(command, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "mlx.core", None)  # Importing it then fails.
+    monkeypatch.setattr(device, "_has_cuda_wheel", lambda: True)
+    for setting in "engine.device=gpu", "engine.kernels=mlx":
+        status, _, err = command("run", setting)
+        assert (status, "MLX cannot be loaded" in err) == (2, True)
+    assert command("run", "engine.device=cpu", "input.limit=1").status == 0
+    assert "NVIDIA driver" not in caplog.text
+    assert command("run", "input.limit=1").status == 0
+    assert "NVIDIA driver" in caplog.text
+
+
+@pytest.mark.parametrize("language", FACTS)
+def test_limits_come_from_the_gpus_own_figures(monkeypatch, language):
+    pretend(monkeypatch, language, FACTS[language])
+    limits = {}
+    for name in "cache", "wired", "memory":
+        monkeypatch.setattr(mx, f"set_{name}_limit", lambda n, name=name: limits.update({name: n}))
+    gpu = device.choose_device(compose().config)
+    assert (gpu.kernels, gpu.arithmetic, gpu.free_bytes) == (language, "bfloat16", 10 << 30)
+    gpu.load_ops()
+    on_metal = {"wired": 10 << 30, "memory": 10 << 30} if language == "metal" else {}
+    assert limits == {"cache": 1 << 30} | on_metal
+
+
+def test_a_model_that_leaves_no_room_to_work_is_refused(command, monkeypatch):
+    pretend(monkeypatch, "cuda", FACTS["cuda"] | {"free_memory": 1 << 20})
+    status, _, err = command("run")
+    assert status == 2
+    assert " MiB for its weights" in err and "the GPU (A card) has 1.0 MiB free" in err
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_a_wrong_kernel_is_replaced_and_recorded(command, as_gpu, monkeypatch, caplog, tiny, wrong):
+    fault = "larger(start - first, 0)", "0" if wrong else "larger(start - first, 0)"  # No window.
+    monkeypatch.setattr(mx.fast, "metal_kernel", Shim("metal", lambda text: text.replace(*fault)))
+    job = f"model.path={tiny('gemma2')}", "job=generate", "generation.logprobs=true"
+    job += write_parquet("a.parquet", {"prompt": ["word " * 30, "Hi"]}), "model.precision=float32"
+    assert command("run", *job, "output.path=right", "engine.device=cpu").status == 0
+
+    as_gpu(kernels="metal")
+    assert command("run", *job).status == 0
+    for row, right in zip(results(), results("right"), strict=True):
+        assert row["token_ids"] == right["token_ids"]
+        np.testing.assert_allclose(row["token_logprobs"], right["token_logprobs"], atol=1e-4)
+    ran = json.loads(Path("out/run.json").read_text())["kernels_ran"]
+    assert ran == {"paged_decode": "definition" if wrong else "metal"}
+    assert ("failed its self-check" in caplog.text) == wrong
+    if wrong:
+        status, out, _ = command("verify", *job, "generation.max_tokens=2", "engine.n_ctx=64")
+        assert (status, "FAILED paged_decode" in out) == (1, True)

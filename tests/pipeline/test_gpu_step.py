@@ -1,0 +1,180 @@
+"""What a step asks of MLX. With no GPU, the same graphs are built for its CPU."""
+
+import gc
+import io
+import os
+import random
+from dataclasses import replace
+from itertools import count
+
+import mlx.core as mx
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from benchmarks.forcing import prepared
+from mlx_batch.mlx_kernels.definition import MlxOps
+from mlx_batch.pipeline.engine.request import RowKey
+from tests.conftest import HAS_GPU
+from tests.pictures import png
+
+STEPS = int(os.environ.get("FLAT_STEPS", 300))
+
+
+class Watch:
+    """Counts the operations that are queued, and logs each queueing, wait and read."""
+
+    def __init__(self, monkeypatch):
+        self.operations, self.events = 0, []
+        for owner, name, event in (mx, "async_eval", "queue"), (mx, "eval", "wait"):
+            monkeypatch.setattr(owner, name, self.logged(getattr(owner, name), event))
+        monkeypatch.setattr(MlxOps, "host", self.logged(MlxOps.host, "read"))
+
+    def logged(self, function, event):
+        def call(*arguments):
+            mx.export_to_dot(graph := io.StringIO(), *arguments[event == "read" :])
+            operations = graph.getvalue().count("shape=rectangle")
+            assert event == "queue" or not operations, "It waits for work that was not queued."
+            self.operations += operations
+            self.events.append(event)
+            return function(*arguments)
+
+        return call
+
+    def step(self, engine):
+        self.operations, self.events = 0, []
+        return engine.step()
+
+
+@pytest.fixture
+def start(tiny, as_gpu):
+    """An engine, and a function that adds a row of so many tokens to it."""
+
+    def new(*overrides, family="gemma3_text", row=None, **device):
+        as_gpu(**device)
+        job = {"job": "generate", "model.path": tiny(family), "generation.ignore_eos": True}
+        setup, [usual] = prepared(pa.record_batch(row or {"prompt": ["Hi"]}), job, *overrides)
+        engine, rows = setup.new_engine(setup.load_model()), count()
+
+        def add(prompt_tokens=None, max_tokens=50):
+            generation = usual.generation.model_copy(update={"max_tokens": max_tokens})
+            request = replace(usual, key=RowKey(next(rows), 0), generation=generation)
+            if prompt_tokens:
+                places = np.arange(prompt_tokens, dtype=np.int32)
+                positions = places.repeat(3).reshape(-1, 3)
+                request = replace(request, token_ids=places % 99 + 9, positions=positions)
+            engine.add(request)
+
+        return engine, add
+
+    return new
+
+
+def decoding(engine, add, rows):
+    for row in range(rows):
+        add(2 + row % 3 * 40 * (row < 9))
+    for _ in range(3):
+        engine.step()
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_decode_step_has_no_more_operations_for_more_rows(start, monkeypatch, strict):
+    watch, counts = Watch(monkeypatch), []
+    for rows in 3, 17, 64:
+        device = {} if HAS_GPU else {"tile_rows": 64}
+        engine, add = start(f"engine.strict={strict}", "sampler=llama_cpp", **device)
+        decoding(engine, add, rows)
+        watch.step(engine)
+        counts.append(watch.operations)
+    assert 100 < counts[2] <= counts[1] == counts[0]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        (),
+        ("sampler=llama_cpp", "sampler.repeat_penalty=1.3", "sampler.dry_multiplier=1"),
+        ("sampler=mirostat",),
+        ('generation.json_schema={"type": "string", "minLength": 99}',),
+    ],
+)
+def test_a_step_waits_once_and_is_queued_before_the_last_is_read(start, monkeypatch, settings):
+    engine, add = start(*settings)
+    decoding(engine, add, 3)
+    watch = Watch(monkeypatch)
+    watch.step(engine)
+    # The last pass's attention; this pass's, and its logits; the last tokens; the sampler.
+    reads = ["read"] * (2 + ("sampler=mirostat" in settings))
+    assert watch.events == ["wait", "queue", "queue", *reads, "queue"]
+
+
+def test_a_step_copies_no_cache(start):
+    engine, add = start("engine.n_parallel=1000")
+    for layer in engine._cache:
+        layer.reserve(1 << 17)
+    decoding(engine, add, 3)
+    mx.synchronize()
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    add(150)  # Also a prompt.
+    for _ in range(10):
+        engine.step()
+    assert mx.get_peak_memory() - before < engine._cache[1].keys.nbytes / 2
+
+
+def test_only_a_stop_that_cannot_be_foreseen_costs_a_token(start):
+    def run(*settings, **device):
+        engine, add = start(*settings, "engine.n_parallel=2", **device)
+        for max_tokens in 1, 2, 9, 30, 30:
+            add(5 + max_tokens, max_tokens)
+        answers = []
+        while engine.busy:
+            answers += [answer for _, answer in engine.step()]
+        assert len(answers) == 5
+        stops = sum(answer.finish_reason == "stop" for answer in answers)
+        return engine.work[1] - sum(len(answer.token_ids) - 1 for answer in answers), stops
+
+    assert run() == (0, 0)
+    stopping = "sampler=llama_cpp", "sampler.temperature=9", "generation.stop=[a,e,i,o,s,t]"
+    wasted, stops = run(*stopping)
+    assert 0 < wasted <= stops
+    wasted, stops = run(*stopping, "engine.device=cpu")
+    assert stops and (wasted == 0 or not start("engine.device=cpu")[0].ops.eager)
+
+
+def test_an_image_is_queued_before_the_one_before_is_waited_for(start, monkeypatch):
+    engine, add = start(family="gemma3", row={"prompt": ["?"], "images": [[*map(png, range(3))]]})
+    add()
+    watch = Watch(monkeypatch)
+    watch.step(engine)
+    assert watch.events == ["queue", "queue", "wait", "queue", "wait", "queue", "queue", "queue"]
+
+
+def test_graphs_and_memory_stay_flat_as_rows_come_and_go(start, monkeypatch):
+    """FLAT_STEPS=20000 gives the long form."""
+    small = "engine.n_parallel=4", "engine.n_ctx=128", "generation.max_tokens=50"
+    engine, add = start(*small, "sampler=mirostat")
+    watch, rng = Watch(monkeypatch), random.Random(0)
+
+    def churn(steps):
+        """The most operations and bytes of any step, and both for one same row afterwards."""
+        most = np.zeros(2, int)
+        for _ in range(steps):
+            while engine.scheduler.wants_more:
+                add(rng.choice([3, 20, 70]), rng.randint(1, 50))
+            watch.step(engine)
+            mx.synchronize()
+            most = np.maximum(most, [watch.operations, mx.get_active_memory()])
+        while engine.busy:
+            engine.step()
+        add(3)
+        for _ in range(2):
+            watch.step(engine)
+        mx.synchronize()
+        return most, (watch.operations, mx.get_active_memory())
+
+    gc.collect()
+    (early_most, early), (late_most, late) = churn(STEPS // 4), churn(STEPS)
+    print(f"Operations and bytes: {early}, then {late}. The most: {early_most}, then {late_most}.")
+    assert late == early
+    assert (late_most <= 1.5 * early_most).all()
