@@ -22,7 +22,7 @@ from mlx_batch.pipeline.run.setup import Setup
 
 _WINDOW_ROWS, _WINDOW_BYTES = 1024, 128 << 20  # How far ahead rows are read, to group them.
 _AHEAD_IMAGES = 16  # How far ahead of the model images are decoded.
-_MOST_DECODERS = 4
+_MOST_DECODERS = 8
 _Begun = tuple[Tokens, list[Future[tuple[bytes, HostArray]]]] | Answer
 
 
