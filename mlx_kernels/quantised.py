@@ -20,6 +20,39 @@ class Codes(NamedTuple):
     biases: HostArray
 
 
+class Coded(NamedTuple):
+    """Some rows, as a `Coding` describes them. With biases, the last two have a second part."""
+
+    indices: HostArray  # Unsigned [rows, ...]
+    factors: HostArray  # float32 [parts, rows, blocks]
+    steps: HostArray  # int8 [parts, rows, groups], with no groups where a block is one.
+
+
+@dataclass(frozen=True, slots=True)
+class Coding:
+    """Weights that are exactly factor * step * level, plus another factor * step if `biased`.
+
+    A level is a small integer. An index is a row of `table`, which has the levels of 1, 4 or 8
+    weights. With no table, the level is the index, less half its range unless `biased`.
+    """
+
+    read: Callable[..., Coded]
+    bits: int  # Of an index.
+    group: int  # Weights that share a step.
+    block: int  # Weights that share a factor.
+    biased: bool = False
+    unit: int = 1  # Weights to an index.
+    table: Callable[[], HostArray] | None = None
+
+    def codes(self, *arrays: HostArray) -> Codes:
+        """Only with no table."""
+        indices, factors, steps = self.read(*arrays)
+        if steps.size:
+            factors = factors.repeat(self.block // self.group, axis=2) * steps
+        biases = factors[1] if self.biased else -(1 << self.bits - 1) * factors[0]
+        return Codes(indices.reshape(len(indices), -1, self.group), factors[0], biases)
+
+
 @dataclass(frozen=True, slots=True)
 class Format:
     """The functions take a matrix's arrays, or some rows of them."""
@@ -32,6 +65,7 @@ class Format:
     bits: int = 0
     group: int = 32
     native: bool = False  # The arrays are MLX's own: packed codes, scales and biases.
+    coding: Coding | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,15 +128,17 @@ def in_pieces(rows: int, row_values: int) -> Iterator[slice]:
 
 @cache
 def mlx_affine(bits: int, group: int) -> Format:
-    def codes(words: HostArray, scales: HostArray, biases: HostArray) -> Codes:
-        values = unpack_codes(words, bits).reshape(*scales.shape, group)
-        return Codes(values, scales.astype(np.float32), biases.astype(np.float32))
+    def read(words: HostArray, scales: HostArray, biases: HostArray) -> Coded:
+        factors = np.stack([scales, biases]).astype(np.float32)
+        return Coded(unpack_codes(words, bits), factors, np.empty((2, len(words), 0), np.int8))
+
+    coding = Coding(read, bits, group, group, biased=True)
 
     def floats(*arrays: HostArray) -> HostArray:
-        values, scales, biases = codes(*arrays)
+        values, scales, biases = coding.codes(*arrays)
         return np.asarray(values * scales[..., None] + biases[..., None])
 
-    return Format(f"{bits}-bit", bits + 32 / group, floats, codes, bits, group, native=True)
+    return Format(f"{bits}-bit", bits + 32 / group, floats, coding.codes, bits, group, True, coding)
 
 
 def pack_codes(codes: HostArray, bits: int) -> HostArray:

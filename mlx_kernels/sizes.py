@@ -1,21 +1,23 @@
 """The memory that each back end needs for a weight, known without loading the back end."""
 
 from mlx_batch.mlx_kernels.gpu import BLOCK_TYPES
-from mlx_batch.mlx_kernels.quantised import Format
+from mlx_batch.mlx_kernels.quantised import Coding, Format
 
-CPU_CODE_GROUP = 32
 WIDENED_BITS, WIDENED_GROUP = 8, 32  # What MLX makes of a format that it cannot hold exactly.
 
 
-def cpu_code_bits(stored: Format | None) -> int:
-    """The bits in which the CPU kernels keep a format's own codes; 0 if they do not."""
-    return max(stored.bits, 4) if stored and 0 < stored.bits <= 5 else 0
+def cpu_coding(stored: Format | None) -> Coding | None:
+    """The format's own, if the CPU kernels keep it. They round 8-bit codes anew, as floats."""
+    coding = stored.coding if stored else None
+    return coding if coding and coding.bits < 8 * coding.unit else None
 
 
 def cpu_bits(stored: Format | None, group: int) -> float:
     """With int8 arithmetic, where `group` rotated weights share a scale."""
-    bits = cpu_code_bits(stored)
-    return bits + 64 / CPU_CODE_GROUP if bits else 8 + 32 / group
+    if not (coding := cpu_coding(stored)):
+        return 8 + 32 / group
+    steps = 8 / coding.group if coding.block > coding.group else 0
+    return coding.bits / coding.unit + (1 + coding.biased) * (32 / coding.block + steps)
 
 
 def mlx_bits(stored: Format | None, float_bits: int, *, widen: bool, blocks: bool = False) -> float:

@@ -1,7 +1,10 @@
-"""Attention over a paged float32 cache. Prefill and decoding take this one path.
+"""Attention over a paged cache. Prefill, decoding and images take this one path.
 
-A query's scores are computed in full, so there is no running rescaling whose rounding would depend
-on how keys were split. Keys that it may not see get a weight of exactly 0, which changes no sum.
+Keys and values are held as float32, int16 or int8, with a scale for each token and head. The
+narrower the type, the more products an instruction does. In int8 they are rotated first.
+
+A query takes its pages in order, and each page's weights get their own scale, so nothing depends on
+how tokens were split. Keys that it may not see get a weight of exactly 0, which changes no sum.
 """
 
 import math
@@ -10,34 +13,52 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlx_batch.mlx_kernels.cpu import simd
+from mlx_batch.mlx_kernels.cpu.isa import FORM
 from mlx_batch.mlx_kernels.cpu.jit import (
     Team,
     aligned_zeros,
+    await_done,
     ceil_div,
     helper,
     kernel,
+    mark_done,
     scratch,
-    share,
     take_task,
 )
-from mlx_batch.mlx_kernels.cpu.simd import WIDTH, at, load, store, store_until
-from mlx_batch.mlx_kernels.cpu.tiles import COLUMNS, ROWS, float_tile
+from mlx_batch.mlx_kernels.cpu.simd import WIDTH, at, cast, lane, load, load_until, store
+from mlx_batch.mlx_kernels.cpu.tiles import COLUMNS, ROWS, narrow_word_tile, word_tile
 from mlx_batch.mlx_kernels.ops import PAGE_TOKENS, AttentionLayout, HostArray
 
-Rows = tuple[Any, int]  # A pointer to a matrix, and its row stride.
-_BLOCK_QUERIES = 48  # Queries that read each page while it is in the L1 cache.
+# AVX2 has no quick way to sum bytes' products in 32 bits.
+TEXT_TYPE, IMAGE_TYPE = np.int16, (np.int16 if FORM.narrow_sums else np.int8)
+Rows = tuple[Any, int]  # A pointer to a matrix, and its row stride in words.
+_BLOCK_QUERIES = 24  # Queries that read each page while it is in the L1 cache.
+_STORED_AT_ONCE = 16
+_ZERO, _LN2 = FORM.zero, math.log(2)
+# No sum can pass 2**31. Cauchy-Schwarz bounds that of a query and a key of this length, and the
+# other is over one page's weights and values.
+_LENGTH, _LARGEST_WEIGHT, _LARGEST_VALUE = 46000.0, 8000.0, 4095.0
+_FLOOR, _HEADROOM = -1e30, 24.0  # Of base-2 scores.
+# A page's notes: the score is (product * KEY_SCALE + KEY_OFFSET) * the query's scale.
+_KEY_SCALE, _KEY_OFFSET, _VALUE_LOG, _VALUE_INVERSE = (i * PAGE_TOKENS for i in range(4))
 
 
 class Cache(NamedTuple):
-    keys: HostArray  # [pages, kv_heads, size, PAGE_TOKENS]
-    values: HostArray  # [pages, kv_heads, PAGE_TOKENS, size padded to whole tiles]
+    """Neighbours along a sum share a word. Heads are padded to whole vectors."""
+
+    keys: HostArray  # [pages, kv_heads, size / per word * PAGE_TOKENS * per word]
+    values: HostArray  # [pages, kv_heads, PAGE_TOKENS / per word * size * per word]
+    notes: HostArray  # float32 [pages, kv_heads, 4 * PAGE_TOKENS]
+    # float32 [2, kv_heads, size], taken from keys and values before rounding. That changes no
+    # weight, and the values' is added back.
+    centres: HostArray
 
 
-def new_cache(pages: int, kv_heads: int, size: int) -> Cache:
-    return Cache(
-        aligned_zeros((pages, kv_heads, size, PAGE_TOKENS)),
-        aligned_zeros((pages, kv_heads, PAGE_TOKENS, ceil_div(size, COLUMNS) * COLUMNS)),
-    )
+def new_cache(pages: int, kv_heads: int, size: int, dtype: type[np.generic]) -> Cache:
+    size = ceil_div(size, WIDTH) * WIDTH
+    keys, values = (aligned_zeros((pages, kv_heads, size * PAGE_TOKENS), dtype) for _ in range(2))
+    notes = aligned_zeros((pages, kv_heads, 4 * PAGE_TOKENS))
+    return Cache(keys, values, notes, aligned_zeros((2, kv_heads, size)))
 
 
 def attend(
@@ -50,73 +71,109 @@ def attend(
     cap: float,
     threads: int,
 ) -> HostArray:
-    _store(threads, k, v, layout.slots, *cache)
+    q, k, v = (a if a.strides[2] == a.itemsize else a.copy() for a in (q, k, v))
     out = np.empty(q.shape, np.float32)
-    keys_seen = layout.page_tables, layout.key_starts, layout.key_stops
-    in_base_2 = scale / math.log(2), cap / math.log(2)
-    _attend(threads, q, *cache, layout.segment_bounds, *keys_seen, *in_base_2, out)
+    places = layout.slots, layout.segment_bounds, layout.page_tables
+    keys_seen, in_base_2 = (layout.key_starts, layout.key_stops), (scale / _LN2, cap / _LN2)
+    _KERNELS[cache.keys.itemsize](threads, q, k, v, *cache, *places, *keys_seen, *in_base_2, out)
     return out.reshape(len(q), -1)
 
 
-@kernel("f4[:, :, :], f4[:, :, :], i4[::1], f4[:, :, :, ::1], f4[:, :, :, ::1]")
-def _store(
-    team: Team, k: HostArray, v: HostArray, slots: HostArray, keys: HostArray, values: HostArray
+@helper
+def _head(x: HostArray, token: int, head: int) -> Any:
+    return at(x, (token * x.strides[0] + head * x.strides[1]) // 4)
+
+
+@helper
+def _round_head(
+    x: Any, centre: Any, size: int, largest: float, zero: int, spare: Any, out: Any
+) -> tuple[Any, Any]:
+    """Write (x - centre) / scale + zero. Returns the scale, NaN if a value is not finite, and the
+    sum of what was written."""
+    peak, squares = simd.splat(0.0), simd.splat(0.0)
+    for i in range(0, size, WIDTH):
+        value = load_until(x, i, size, 0.0) - load(centre, i)
+        if largest < 128:
+            value = simd.hadamard(value) * 0.25
+        store(spare, i, value)
+        peak, squares = simd.maximum(peak, simd.absolute(value)), simd.fma(value, value, squares)
+    length = np.float32(math.sqrt(lane(simd.total(squares), 0)))
+    scale = max(lane(simd.largest(peak), 0) / np.float32(largest), length * np.float32(1 / _LENGTH))
+    scale = max(scale, np.float32(1e-12)) + np.float32(0) * length
+    inverse, sums = np.float32(1) / scale, simd.splat(0.0)
+    for i in range(0, size, WIDTH):
+        sums = sums + simd.store_rounded(out, i, simd.fma(load(spare, i), inverse, zero))
+    return scale, lane(simd.total(sums), 0)
+
+
+@helper
+def _score(products: Any, notes: Any, scale: Any, cap: float, start: int, stop: int) -> Any:
+    """Turn a query's products with a page into the logs of what each stored value is multiplied
+    by, and return the largest. It sees keys `start` to `stop` of the page."""
+    peak = simd.splat(_FLOOR)
+    for i in range(0, PAGE_TOKENS, WIDTH):
+        score = simd.fma(
+            load(products, i), load(notes, _KEY_SCALE + i), load(notes, _KEY_OFFSET + i)
+        )
+        if cap:  # cap * tanh(score / cap)
+            decay = simd.exp2(0 - simd.maximum(score * (scale * 2 / (cap * _LN2)), -100))
+            score = simd.fma((1 - decay) / (1 + decay), cap, load(notes, _VALUE_LOG + i))
+        else:
+            score = simd.fma(score, scale, load(notes, _VALUE_LOG + i))
+        if start > 0 or stop < PAGE_TOKENS:
+            score = simd.within(score, start - i, stop - i)
+        store(products, i, score)
+        peak = simd.maximum(peak, score)
+    return lane(simd.largest(peak), 0)
+
+
+@helper
+def _weigh(scores: Any, notes: Any, shift: Any, exact: bool, out: Any) -> Any:
+    """Write 2 ** (score - shift). Returns lanes that sum to the softmax's share of the page."""
+    sums = simd.splat(0.0)
+    for i in range(0, PAGE_TOKENS, WIDTH):
+        score = load(scores, i) - shift
+        weights = simd.exp2(score) if exact else simd.rough_exp2(score)
+        simd.store_rounded(out, i, weights)
+        sums = simd.fma(weights, load(notes, _VALUE_INVERSE + i), sums)
+    return sums
+
+
+@helper
+def _product(
+    a: Rows, b: Rows, out: Rows, shape: tuple[int, int, int], factors: Any, adds: bool
 ) -> None:
-    tokens, kv_heads, size = k.shape
-    for token in share(team, tokens):
-        page, offset = slots[token] // PAGE_TOKENS, slots[token] % PAGE_TOKENS
-        for head in range(kv_heads):
-            for i in range(size):
-                keys[page, head, i, offset] = k[token, head, i]
-                values[page, head, offset, i] = v[token, head, i]
-
-
-@helper
-def _soft_cap(scores: Any, count: int, cap: float) -> None:
-    """cap * tanh(score / cap)."""
-    slope = 2 / (cap * math.log(2))
-    for i in range(0, count, WIDTH):
-        decay = simd.exp2(0 - simd.maximum(load(scores, i) * slope, -100))
-        store(scores, i, (1 - decay) / (1 + decay) * cap)
-
-
-@helper
-def _softmax(scores: Any, count: int, start: int, stop: int) -> Any:
-    """Turn base-2 scores into weights that are 0 outside [start, stop), and return their sum."""
-    for i in range(start):
-        scores[i] = -np.inf
-    for i in range(stop, count):
-        scores[i] = -np.inf
-    peak = simd.splat(-np.inf)
-    for i in range(0, count, WIDTH):
-        peak = simd.maximum(peak, load(scores, i))
-    peak, sums = simd.largest(peak), simd.splat(0.0)
-    for i in range(0, count, WIDTH):
-        weights = simd.exp2(load(scores, i) - peak)
-        store(scores, i, weights)
-        sums = sums + weights
-    return simd.lane(simd.total(sums), 0)
-
-
-@helper
-def _product(a: Rows, b: Rows, out: Rows, shape: tuple[int, int, int], accumulate: bool) -> None:
     rows, depth, columns = shape
-    for c in range(0, columns, COLUMNS):
+    c, per_word = 0, 4 // simd.item_bytes(a[0])
+    while c < columns:
+        wide = COLUMNS == WIDTH or columns - c > COLUMNS - WIDTH
         for r in range(0, rows, ROWS):
-            left, right, corner = at(a[0], r * a[1]), at(b[0], c), at(out[0], r * out[1] + c)
-            height = min(ROWS, rows - r)
-            float_tile(height, left, a[1], right, b[1], depth, corner, out[1], accumulate)
+            left, right = at(a[0], r * a[1] * per_word), at(b[0], c * per_word)
+            corner = at(out[0], r * out[1] + c)
+            height, own = min(ROWS, rows - r), at(factors, r)
+            if wide:
+                word_tile(height, left, a[1], right, b[1], depth, corner, out[1], own, adds)
+            else:
+                narrow_word_tile(height, left, a[1], right, b[1], depth, corner, out[1], own, adds)
+        c += COLUMNS if wide else WIDTH
 
 
-@kernel(
-    "f4[:, :, :], f4[:, :, :, ::1], f4[:, :, :, ::1], i4[::1], i4[:, ::1], i4[::1], i4[::1],"
-    " f8, f8, f4[:, :, ::1]"
-)
+def _signature(dtype: str) -> str:
+    heads, cached = "f4[:, :, :], " * 3, f"{dtype}[:, :, ::1], " * 2
+    layout = "i4[::1], i4[::1], i4[:, ::1], i4[::1], i4[::1]"
+    return f"{heads}{cached}f4[:, :, ::1], f4[:, :, ::1], {layout}, f8, f8, f4[:, :, ::1]"
+
+
 def _attend(
     team: Team,
     q: HostArray,
+    k: HostArray,
+    v: HostArray,
     keys: HostArray,
     values: HostArray,
+    notes: HostArray,
+    centres: HostArray,
+    slots: HostArray,
     bounds: HostArray,
     tables: HostArray,
     key_starts: HostArray,
@@ -125,55 +182,167 @@ def _attend(
     cap: float,
     out: HostArray,
 ) -> None:
-    _, heads, size = q.shape
-    kv_heads, padded = values.shape[1], values.shape[3]
+    (tokens, heads, size), (_, kv_heads, padded) = q.shape, centres.shape
+    per_word = 4 // simd.item_bytes(at(keys, 0))
+    words, page_words = padded // per_word, PAGE_TOKENS // per_word
+    in_bytes = per_word == 4
+    zero, largest = (_ZERO, 127.0) if in_bytes else (0, 32767.0)
+    weight_log = np.float32(math.log2(126.9 + _ZERO if in_bytes else _LARGEST_WEIGHT))
     group = heads // kv_heads  # The heads of a token that share keys are rows of one product.
     block_tokens = max(1, _BLOCK_QUERIES // group)
-    most_rows = block_tokens * group
-    stride = tables.shape[1] * PAGE_TOKENS + WIDTH  # An odd number of cache lines, to spread rows.
-    queries, mixed = scratch(most_rows * size), scratch(most_rows * padded)
-    scores, sums = scratch(most_rows * stride), scratch(most_rows)
+    most = block_tokens * group
+    queries, weights = (
+        scratch(most * words).view(keys.dtype),
+        scratch(most * page_words).view(keys.dtype),
+    )
+    scores, mixed, sums = scratch(most * PAGE_TOKENS), scratch(most * padded), scratch(most * WIDTH)
+    # For each row: its scale; the page's largest score; the score that `mixed` and `sums` are
+    # relative to; and the page's factor.
+    scales, peaks, bases, factors = (
+        scratch(most),
+        scratch(most + WIDTH),
+        scratch(most + WIDTH),
+        scratch(most + WIDTH),
+    )
+    starts, stops = np.empty(most, np.int64), np.empty(most, np.int64)
+    spare, zeros = scratch(padded), np.zeros(padded, np.float32)
+
+    def store_head(token: int, head: int) -> None:
+        page, offset = slots[token] // PAGE_TOKENS * kv_heads + head, slots[token] % PAGE_TOKENS
+        note, rounded = at(notes, page * 4 * PAGE_TOKENS + offset), at(queries, 0)
+        key_scale, total = _round_head(
+            _head(k, token, head),
+            at(centres, head * padded),
+            size,
+            largest,
+            0,
+            at(spare, 0),
+            rounded,
+        )
+        note[_KEY_SCALE], note[_KEY_OFFSET] = key_scale, -zero * total * key_scale
+        column = at(cast(at(keys, page * padded * PAGE_TOKENS), np.int32), offset)
+        for i in range(words):
+            column[i * PAGE_TOKENS] = cast(rounded, np.int32)[i]
+        value_scale, _ = _round_head(
+            _head(v, token, head),
+            at(centres, (kv_heads + head) * padded),
+            size,
+            min(largest, _LARGEST_VALUE),
+            0,
+            at(spare, 0),
+            rounded,
+        )
+        # Other rows will multiply the inverse by 0, after this one has left the page.
+        note[_VALUE_LOG], note[_VALUE_INVERSE] = (
+            math.log2(value_scale),
+            1 / value_scale if value_scale > 0 else 0,
+        )
+        line = at(
+            values, (page * PAGE_TOKENS + offset - offset % per_word) * padded + offset % per_word
+        )
+        for i in range(padded):
+            line[i * per_word] = rounded[i]
+
+    def attend_page(rows: int, page: int, key: int, count: int) -> None:
+        """count: its keys that have been stored."""
+        note, page_values = (
+            at(notes, page * 4 * PAGE_TOKENS),
+            at(values, page * padded * PAGE_TOKENS),
+        )
+        if rows <= ROWS:  # Decoding, where the page comes from main memory.
+            for i in range(0, 4 * PAGE_TOKENS, WIDTH):
+                simd.prefetch(note, i)
+            for i in range(0, count * padded, WIDTH * per_word):
+                simd.prefetch(page_values, i)
+        left, right = (at(queries, 0), words), (at(keys, page * padded * PAGE_TOKENS), PAGE_TOKENS)
+        _product(
+            left, right, (at(scores, 0), PAGE_TOKENS), (rows, words, count), at(factors, 0), False
+        )
+        for r in range(rows):
+            peaks[r] = _score(
+                at(scores, r * PAGE_TOKENS), note, scales[r], cap, starts[r] - key, stops[r] - key
+            )
+        for r in range(rows):
+            if peaks[r] > bases[r] + np.float32(_HEADROOM):  # Seldom, after the first page.
+                fade, bases[r] = simd.exp2(simd.splat(bases[r] - peaks[r])), peaks[r]
+                store(at(sums, 0), r * WIDTH, load(at(sums, 0), r * WIDTH) * fade)
+                for i in range(r * padded, (r + 1) * padded, WIDTH):
+                    store(at(mixed, 0), i, load(at(mixed, 0), i) * fade)
+        for r in range(0, rows, WIDTH):
+            store(at(factors, 0), r, simd.exp2(load(at(peaks, 0), r) - load(at(bases, 0), r)))
+        for r in range(rows):
+            share = _weigh(
+                at(scores, r * PAGE_TOKENS),
+                note,
+                peaks[r] - weight_log,
+                per_word == 1,
+                at(weights, r * PAGE_TOKENS),
+            )
+            store(at(sums, 0), r * WIDTH, simd.fma(share, factors[r], load(at(sums, 0), r * WIDTH)))
+        left, right = (
+            (at(weights, 0), page_words),
+            (page_values, padded),
+        )
+        _product(
+            left,
+            right,
+            (at(mixed, 0), padded),
+            (rows, ceil_div(count, per_word), padded),
+            at(factors, 0),
+            True,
+        )
 
     def attend_block(segment: int, head: int, first: int, last: int) -> None:
         rows, start, stop = (last - first) * group, key_starts[first], key_stops[first]
-        for row in range(rows):
-            token, q_head = first + row // group, head * group + row % group
-            start, stop = min(start, key_starts[token]), max(stop, key_stops[token])
-            for i in range(size):
-                queries[row * size + i] = q[token, q_head, i] * np.float32(scale)
-
-        # Scores start at a page's edge, so a key always lands in the same vector lane.
-        origin = start // PAGE_TOKENS * PAGE_TOKENS
-        for key in range(origin, stop, PAGE_TOKENS):
-            page = tables[segment, key // PAGE_TOKENS] * kv_heads + head
-            page_keys = at(keys, page * size * PAGE_TOKENS), PAGE_TOKENS
-            shape = rows, size, min(PAGE_TOKENS, stop - key)
-            _product(
-                (at(queries, 0), size), page_keys, (at(scores, key - origin), stride), shape, False
-            )
-        count = ceil_div(stop - origin, WIDTH) * WIDTH
-        for row in range(rows):
-            token = first + row // group
-            seen = key_starts[token] - origin, key_stops[token] - origin
-            if cap:
-                _soft_cap(at(scores, row * stride), count, cap)
-            sums[row] = _softmax(at(scores, row * stride), count, *seen)
-        for key in range(origin, stop, PAGE_TOKENS):
-            page = tables[segment, key // PAGE_TOKENS] * kv_heads + head
-            page_values = at(values, page * PAGE_TOKENS * padded), padded
-            weights, shape = (
-                (at(scores, key - origin), stride),
-                (rows, min(PAGE_TOKENS, stop - key), size),
-            )
-            _product(weights, page_values, (at(mixed, 0), padded), shape, key > origin)
-
-        for row in range(rows):
-            result = at(out, ((first + row // group) * heads + head * group + row % group) * size)
+        for r in range(rows):
+            token, q_head = first + r // group, head * group + r % group
             for i in range(0, size, WIDTH):
-                store_until(result, i, size, load(at(mixed, row * padded), i) / sums[row])
+                simd.prefetch(_head(q, token, q_head), i)
+                simd.prefetch(_head(out, token, q_head), i)
+        for r in range(rows):
+            token, q_head = first + r // group, head * group + r % group
+            starts[r], stops[r], bases[r] = key_starts[token], key_stops[token], _FLOOR
+            start, stop = min(start, key_starts[token]), max(stop, key_stops[token])
+            scales[r] = (
+                scale
+                * _round_head(
+                    _head(q, token, q_head),
+                    at(zeros, 0),
+                    size,
+                    largest,
+                    zero,
+                    at(spare, 0),
+                    at(queries, r * padded),
+                )[0]
+            )
+            store(at(sums, 0), r * WIDTH, simd.splat(0.0))
+        for i in range(0, rows * padded, WIDTH):
+            store(at(mixed, 0), i, simd.splat(0.0))
+        for key in range(start // PAGE_TOKENS * PAGE_TOKENS, stop, PAGE_TOKENS):
+            page = tables[segment, key // PAGE_TOKENS] * kv_heads + head
+            attend_page(rows, page, key, min(PAGE_TOKENS, stop - key))
+        for r in range(rows):
+            result = at(out, ((first + r // group) * heads + head * group + r % group) * size)
+            inverse = 1 / simd.total(load(at(sums, 0), r * WIDTH))
+            for i in range(0, size, WIDTH):
+                mean = load(at(mixed, r * padded), i) * inverse
+                if in_bytes:
+                    mean = simd.hadamard(mean) * 0.25
+                simd.store_until(
+                    result, i, size, mean + load(at(centres, (kv_heads + head) * padded), i)
+                )
+
+    task, number = take_task(team), ceil_div(tokens, _STORED_AT_ONCE)
+    while task < number:
+        first = task * _STORED_AT_ONCE
+        for token in range(first, min(first + _STORED_AT_ONCE, tokens)):
+            for head in range(kv_heads):
+                store_head(token, head)
+        mark_done(team)
+        task = take_task(team)
+    await_done(team, number)
 
     # Every thread walks the same list of blocks, and does those whose number it has taken.
-    task, number = take_task(team), 0
     for segment in range(len(bounds) - 1):
         for head in range(kv_heads):
             for first in range(bounds[segment], bounds[segment + 1], block_tokens):
@@ -183,3 +352,6 @@ def _attend(
                     )
                     task = take_task(team)
                 number += 1
+
+
+_KERNELS = {int(dtype[1]): kernel(_signature(dtype))(_attend) for dtype in ("i1", "i2", "f4")}

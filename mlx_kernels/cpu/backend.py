@@ -1,4 +1,4 @@
-"""The operations on NumPy arrays, by the tuned kernels. Importing this compiles or loads them."""
+"""The operations on NumPy arrays, by the tuned kernels."""
 
 from collections.abc import Iterable
 from types import ModuleType
@@ -6,13 +6,16 @@ from types import ModuleType
 import numba
 import numpy as np
 
-from mlx_batch.mlx_kernels.cpu import attention, image_attention, linear, rowwise, weights
+from mlx_batch.mlx_kernels.cpu import attention, linear, rowwise, weights
 from mlx_batch.mlx_kernels.cpu.jit import ceil_div
 from mlx_batch.mlx_kernels.ops import PAGE_TOKENS, Activation, AttentionLayout, HostArray, Rounding
-from mlx_batch.mlx_kernels.quantised import Matrix, in_pieces
+from mlx_batch.mlx_kernels.quantised import Matrix, Quantised, in_pieces
+from mlx_batch.mlx_kernels.sizes import cpu_coding
 
 _NO_BIAS = np.empty(0, np.float32)
 _SMALL_K = 512
+_SAMPLED = 13
+_WORTH_SHARING = 1 << 14  # Values.
 
 
 class CpuOps:
@@ -48,14 +51,19 @@ class CpuOps:
 
     wait = start
 
-    def embedding_table(self, weight: Matrix) -> Matrix:
-        return weight
+    def embedding_table(self, weight: Matrix) -> Matrix | weights.Weights:
+        exact = self.int8 and isinstance(weight, Quantised) and cpu_coding(weight.format)
+        return self.linear_weights(weight) if exact else weight
 
-    def tied_weights(self, table: Matrix) -> weights.Weights:
-        return self.linear_weights(table)
+    def tied_weights(self, table: Matrix | weights.Weights) -> weights.Weights:
+        return table if isinstance(table, weights.Weights) else self.linear_weights(table)
 
-    def embed(self, table: Matrix, token_ids: HostArray) -> HostArray:
-        return table[token_ids].astype(np.float32)
+    def embed(self, table: Matrix | weights.Weights, token_ids: HostArray) -> HostArray:
+        if not isinstance(table, weights.Weights):
+            return table[token_ids].astype(np.float32)
+        out = np.empty((len(token_ids), table.form[0]), np.float32)
+        weights.look_up(self.threads, *table, token_ids.astype(np.int64), out)
+        return out
 
     def replace_rows(self, x: HostArray, rows: HostArray, values: HostArray) -> HostArray:
         result = x.copy()
@@ -82,21 +90,26 @@ class CpuOps:
     ) -> HostArray:
         return linear.linear(np.ascontiguousarray(x), weights, activation, residual, self.threads)
 
+    def _threads_for(self, x: HostArray) -> int:
+        return self.threads if x.size > _WORTH_SHARING else 1
+
     def rms_norm(self, x: HostArray, weight: HostArray, eps: float) -> HostArray:
         return self.layer_norm(x, weight, _NO_BIAS, eps)
 
     def layer_norm(self, x: HostArray, weight: HostArray, bias: HostArray, eps: float) -> HostArray:
         out = np.empty(x.shape, np.float32)
-        rowwise.norm(self.threads, np.ascontiguousarray(x), weight, bias, eps, out)
+        rowwise.norm(self._threads_for(x), np.ascontiguousarray(x), weight, bias, eps, out)
         return out
 
     def rotary(self, x: HostArray, cos: HostArray, sin: HostArray) -> HostArray:
         out = np.empty(x.shape, np.float32)
-        rowwise.rotary(self.threads, x, cos, sin, out)
+        rowwise.rotary(self._threads_for(x), x, cos, sin, out)
         return out
 
     def kv_cache(self, pages: int, kv_heads: int, head_size: int) -> attention.Cache:
-        return attention.new_cache(pages, kv_heads, head_size)
+        return attention.new_cache(
+            pages, kv_heads, head_size, attention.TEXT_TYPE if self.int8 else np.float32
+        )
 
     def attention_plan(self, layout: AttentionLayout) -> AttentionLayout:
         return layout
@@ -114,13 +127,14 @@ class CpuOps:
         return attention.attend(q, k, v, cache, plan, scale, cap, self.threads)
 
     def full_attention(self, q: HostArray, k: HostArray, v: HostArray, scale: float) -> HostArray:
-        if self.int8:
-            return image_attention.attend(q, k, v, scale, self.threads)
         tokens, heads, size = k.shape
         pages = ceil_div(tokens, PAGE_TOKENS)
         cache = self._scratch.get((heads, size))
         if cache is None or len(cache.keys) < pages:
-            cache = self._scratch[heads, size] = attention.new_cache(pages, heads, size)
+            dtype = attention.IMAGE_TYPE if self.int8 else np.float32
+            cache = self._scratch[heads, size] = attention.new_cache(pages, heads, size, dtype)
+        # What all keys have in common can be most of each. A sample will do.
+        cache.centres[..., :size] = k[::_SAMPLED].mean(axis=0), v[::_SAMPLED].mean(axis=0)
         layout = AttentionLayout(
             segment_bounds=np.array([0, tokens], np.int32),
             page_tables=np.arange(pages, dtype=np.int32)[None],

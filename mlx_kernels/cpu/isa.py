@@ -18,6 +18,7 @@ class Form:
     vectors: int
     # (builder, sums, unsigned bytes, signed bytes) -> sums, with four products added to each lane.
     dot: Callable[[ir.IRBuilder, ir.Value, ir.Value, ir.Value], ir.Value]
+    zero: int  # The unsigned byte that stands for 0. If that is 0, those bytes are signed too.
     # Likewise for int16 values, with two products added to each lane.
     pair_dot: Callable[[ir.IRBuilder, ir.Value, ir.Value, ir.Value], ir.Value]
     # Each lane holds two 16-bit sums, which the quantiser must keep from overflowing.
@@ -41,8 +42,15 @@ def shuffle(builder: ir.IRBuilder, vector: ir.Value, lanes: list[int]) -> ir.Val
     return builder.shuffle_vector(vector, vector, ir.VectorType(I32, len(lanes))(lanes))
 
 
+def _in_place(builder: ir.IRBuilder, instruction: str, *operands: ir.Value) -> ir.Value:
+    """As assembly, because LLVM would split the instruction, or move the sums between registers."""
+    binding.initialize_native_asmparser()
+    kind = ir.FunctionType(operands[0].type, [each.type for each in operands])
+    return builder.asm(kind, f"{instruction} $3, $2, $0", "=v,0,v,v", operands, True)
+
+
 def _dot_vnni(builder: ir.IRBuilder, sums: ir.Value, w: ir.Value, x: ir.Value) -> ir.Value:
-    return call(builder, "llvm.x86.avx512.vpdpbusd.512", sums.type, sums, w, x)
+    return _in_place(builder, "vpdpbusd", sums, w, x)
 
 
 def _dot_avx2(builder: ir.IRBuilder, sums: ir.Value, w: ir.Value, x: ir.Value) -> ir.Value:
@@ -52,6 +60,10 @@ def _dot_avx2(builder: ir.IRBuilder, sums: ir.Value, w: ir.Value, x: ir.Value) -
     kind = ir.FunctionType(ir.LiteralStructType([sums.type] * 2), [sums.type, w.type, x.type])
     code = "vpmaddubsw $4, $3, $1\nvpaddw $1, $0, $0"
     return builder.extract_value(builder.asm(kind, code, "=x,=x,0,x,x", [sums, w, x], False), 0)
+
+
+def _dot_neon(builder: ir.IRBuilder, sums: ir.Value, w: ir.Value, x: ir.Value) -> ir.Value:
+    return call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, w, x)
 
 
 def _dot_portable(builder: ir.IRBuilder, sums: ir.Value, w: ir.Value, x: ir.Value) -> ir.Value:
@@ -64,10 +76,7 @@ def _dot_portable(builder: ir.IRBuilder, sums: ir.Value, w: ir.Value, x: ir.Valu
 
 
 def _pair_vnni(builder: ir.IRBuilder, sums: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
-    # As assembly, because LLVM would split it into a product and an addition.
-    binding.initialize_native_asmparser()
-    kind = ir.FunctionType(sums.type, [sums.type, a.type, b.type])
-    return builder.asm(kind, "vpdpwssd $3, $2, $0", "=v,0,v,v", [sums, a, b], False)
+    return _in_place(builder, "vpdpwssd", sums, a, b)
 
 
 def _pair_avx2(builder: ir.IRBuilder, sums: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
@@ -89,6 +98,7 @@ AVX512_VNNI = Form(
     rows=6,  # 24 sums, 4 weight vectors and a broadcast: 29 of 32 registers.
     vectors=4,
     dot=_dot_vnni,
+    zero=128,
     pair_dot=_pair_vnni,
     narrow_sums=False,
     fine_group=64,
@@ -101,10 +111,24 @@ AVX2 = Form(
     rows=6,  # 12 sums, 2 weight vectors, a broadcast and a product: all 16 registers.
     vectors=2,
     dot=_dot_avx2,
+    zero=128,
     pair_dot=_pair_avx2,
     narrow_sums=True,
     fine_group=16,
     coarse_group=64,
+)
+NEON = Form(
+    name="neon",
+    needs=frozenset({"neon", "dotprod"}),
+    lanes=4,
+    rows=6,  # 24 sums, 4 weight vectors and a broadcast: 29 of 32 registers.
+    vectors=4,
+    dot=_dot_neon,
+    zero=0,
+    pair_dot=_pair_portable,
+    narrow_sums=False,
+    fine_group=64,
+    coarse_group=256,
 )
 PORTABLE = Form(
     name="portable",
@@ -113,12 +137,13 @@ PORTABLE = Form(
     rows=4,
     vectors=2,
     dot=_dot_portable,
+    zero=128,
     pair_dot=_pair_portable,
     narrow_sums=False,
     fine_group=64,
     coarse_group=256,
 )
-FORMS = (AVX512_VNNI, AVX2, PORTABLE)
+FORMS = (AVX512_VNNI, AVX2, NEON, PORTABLE)
 
 
 def _best_form() -> Form:

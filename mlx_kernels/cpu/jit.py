@@ -4,6 +4,7 @@ import hashlib
 import logging
 import math
 import threading
+import zlib
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -22,7 +23,10 @@ from mlx_batch.mlx_kernels.cpu.isa import FORM
 from mlx_batch.mlx_kernels.ops import HostArray
 
 Function = Callable[..., Any]
-Team = tuple[int, int, HostArray]  # This thread's number, how many there are, and a task counter.
+Team = tuple[int, int, HostArray]  # This thread's number, how many there are, and counters.
+_TAKEN, _DONE = 0, 8  # The counters, a cache line apart.
+
+_I64 = ir.IntType(64)
 
 log = logging.getLogger(__name__)
 _INNER = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
@@ -37,31 +41,36 @@ def helper(function: Function) -> Function:
 
 
 def _launch(threads: int, arguments: tuple[Any, ...]) -> None:
-    counter = np.empty(1, np.int64)
-    counter[0] = 0
+    counters = np.empty(_DONE + 1, np.int64)
+    counters[_TAKEN] = counters[_DONE] = 0
+    if threads == 1:  # Starting the other threads takes longer than many a small job.
+        _work((np.int64(0), threads, counters), *arguments)  # noqa: F821
+        return
     for thread in numba.prange(threads):
-        _work((np.int64(thread), threads, counter), *arguments)  # noqa: F821
+        _work((np.int64(thread), threads, counters), *arguments)  # noqa: F821
 
 
 def kernel(signature: str) -> Callable[[Function], Function]:
     """Turn `work(team, *arguments)` into `run(threads, *arguments)`, which runs it on each thread.
 
-    It is compiled, or loaded from the cache, at import. `signature` has the arguments' types.
+    It is compiled, or loaded from the cache, on first use. `signature` has the arguments' types.
     """
 
     def compile_kernel(work: Function) -> Function:
         # A copy with its own globals and name, since Numba cannot cache a closure over a function.
         launch = FunctionType(_launch.__code__, globals() | {"_work": numba.njit(**_INNER)(work)})
-        launch.__qualname__ = work.__name__
+        launch.__qualname__ = f"{work.__name__}_{zlib.crc32(signature.encode()):x}"
         # Numba reads this setting once for each function, as it is decorated.
         users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _cache_folder()
         compiled = numba.njit(parallel=True, nogil=True, cache=True)(launch)
         numba.config.CACHE_DIR = users_folder
-        compiled.compile((types.int64, types.Tuple(sigutils.normalize_signature(signature)[0])))
-        compiled.disable_compile()
+        kinds = types.int64, types.Tuple(sigutils.normalize_signature(signature)[0])
 
         def run(threads: int, *arguments: Any) -> None:
             with _one_at_a_time:
+                if not compiled.overloads:
+                    compiled.compile(kinds)
+                    compiled.disable_compile()
                 compiled(threads, arguments)
 
         return run
@@ -83,15 +92,32 @@ def _cache_folder() -> str:
     return str(folder)
 
 
-@intrinsic
-def take_task(_: Any, team: Any) -> Any:
-    """The next task's number. A thread that is held up simply takes fewer tasks."""
+def _on_counter(index: int, build: Callable[[ir.IRBuilder, ir.Value], ir.Value]) -> Function:
+    def function(_: Any, team: Any) -> Any:
+        def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+            array = context.make_array(team[2])(context, builder, builder.extract_value(args[0], 2))
+            return build(builder, builder.gep(array.data, [_I64(index)]))
 
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        counter = context.make_array(team[2])(context, builder, builder.extract_value(args[0], 2))
-        return builder.atomic_rmw("add", counter.data, ir.IntType(64)(1), "monotonic")
+        return types.int64(team), emit
 
-    return types.int64(team), emit
+    compiled: Function = intrinsic(function)
+    return compiled
+
+
+# The next task's number. A thread that is held up simply takes fewer tasks.
+take_task = _on_counter(_TAKEN, lambda b, count: b.atomic_rmw("add", count, _I64(1), "monotonic"))
+mark_done = _on_counter(_DONE, lambda b, count: b.atomic_rmw("add", count, _I64(1), "release"))
+_done = _on_counter(_DONE, lambda b, count: b.load_atomic(count, "acquire", 8))
+
+
+@helper
+def await_done(team: Team, count: int) -> None:
+    """Wait for `count` calls of `mark_done`, so that one launch can have two stages.
+
+    Call it only after taking a later task than all those. Each is then in a running thread's hands.
+    """
+    while _done(team) < count:
+        pass
 
 
 @helper

@@ -4,30 +4,21 @@ Both sides of a product first get the same Hadamard rotation, in blocks of 64. T
 product as it was, but spreads each outlier over its block, where it costs the others far fewer
 bits. Each group of values within a row then gets its own scale.
 
-The dot products take unsigned weights, so 128 is added to those. `offsets` holds -128 times each
-group's sum of activations: sums start from it, which takes that bias out again.
+The dot products take unsigned weights, in which some byte stands for zero. `offsets` holds minus
+that byte times each group's sum of activations: sums start from it, which takes it out again.
 
-Weights that keep their file's codes cannot be rotated, so neither are their activations. The middle
-code then takes the place of 128.
+Weights that keep their file's codes cannot be rotated, so neither are their activations.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from mlx_batch.mlx_kernels.cpu import simd
 from mlx_batch.mlx_kernels.cpu.isa import FORM
-from mlx_batch.mlx_kernels.cpu.jit import (
-    Team,
-    ceil_div,
-    helper,
-    kernel,
-    scratch,
-    take_task,
-)
-from mlx_batch.mlx_kernels.cpu.simd import ROUNDER, WIDTH, at, lane, load, load_until, store
-from mlx_batch.mlx_kernels.ops import HostArray
+from mlx_batch.mlx_kernels.cpu.jit import ceil_div, helper
+from mlx_batch.mlx_kernels.cpu.simd import WIDTH, at, lane, load, load_until, store
 
 BLOCK = 64
 _NARROW_SUMS = FORM.narrow_sums
@@ -35,15 +26,7 @@ _NARROW_SUMS = FORM.narrow_sums
 # both sides' values have a length of at most sqrt(32767) = 181.02. Rounding the 32 values that one
 # sum takes from a group of 64 adds at most sqrt(32) / 2 = 2.83 to that length.
 _LONGEST = 178.0
-
-
-class Panels(NamedTuple):
-    """A matrix in panels of `height` rows. Rows that pad the last panel are left unset."""
-
-    values: HostArray  # int8 [panels, depth / 16, height, 16]
-    scales: HostArray  # float32 [panels, groups, height]
-    offsets: HostArray  # int32 [panels, groups, height]
-    sums: HostArray  # float32 [rows, groups], before rounding. Set only for a product with codes.
+_LARGEST_SUM = 32000.0  # Likewise, this leaves room for rounding.
 
 
 def group_size(depth: int, *, coarse: bool) -> int:
@@ -53,25 +36,8 @@ def group_size(depth: int, *, coarse: bool) -> int:
     )
 
 
-def quantise(
-    x: HostArray, height: int, group: int, bits: int, threads: int, *, weights: bool
-) -> Panels:
-    """Round float32 [rows, depth] for a product whose weights have `bits` bits."""
-    panels, depth = ceil_div(len(x), height), x.shape[1]
-    if bits == 8:
-        depth = ceil_div(depth, BLOCK) * BLOCK
-    result = Panels(
-        np.empty((panels, depth // WIDTH, height, WIDTH), np.int8),
-        np.empty((panels, depth // group, height), np.float32),
-        np.empty((panels, depth // group, height), np.int32),
-        np.empty((len(x), depth // group), np.float32),
-    )
-    _quantise(threads, x, *result, bits, weights)
-    return result
-
-
 @helper
-def _rotate(x: Any, depth: int, out: Any) -> None:
+def rotate(x: Any, depth: int, out: Any) -> None:
     for i in range(0, depth, BLOCK):
         a = simd.hadamard(load_until(x, i, depth, 0.0))
         b = simd.hadamard(load_until(x, i + WIDTH, depth, 0.0))
@@ -85,81 +51,66 @@ def _rotate(x: Any, depth: int, out: Any) -> None:
 
 
 @helper
-def _scale(x: Any, group: int, weights: bool) -> Any:
-    """The smallest scale under which nothing overflows; NaN if a value is not finite."""
-    peak, squares = simd.splat(0.0), simd.splat(0.0)
+def scale_and_sum(x: Any, group: int, other: int, reach: int) -> tuple[Any, Any]:
+    """The smallest scale under which nothing overflows, NaN if a value is not finite; and the sum.
+
+    other: the largest unsigned byte that x will meet; 0 for weights.
+    reach: the largest level of the codes that x will meet; 0 if the other side is rotated too.
+    """
+    peak, sums = simd.splat(0.0), simd.splat(0.0)
+    pairs, sizes = simd.splat(0.0), simd.splat(0.0)
     for i in range(0, group, WIDTH):
         value = load(x, i)
-        peak = simd.maximum(peak, simd.absolute(value))
-        squares = simd.fma(value, value, squares)
-        if _NARROW_SUMS and not weights:
-            # AVX2 saturates the sum of two neighbouring products, and a weight can be 255.
-            peak = simd.maximum(peak, simd.absolute(simd.pair_sums(value)))
-    halves = simd.half_totals(squares)
+        peak, sums = simd.maximum(peak, simd.absolute(value)), sums + value
+        if _NARROW_SUMS:
+            pairs = simd.maximum(pairs, simd.absolute(simd.pair_sums(value)))
+            sizes = sizes + (simd.absolute(value) if reach else value * value)
+    if _NARROW_SUMS:  # AVX2 saturates the sum of two neighbouring products.
+        peak = simd.maximum(peak, pairs * np.float32(other / 255))
     scale = max(lane(simd.largest(peak), 0) * np.float32(1 / 127), np.float32(1e-30))
     if _NARROW_SUMS:
-        length = math.sqrt(max(lane(halves, 0), lane(halves, 2)))
-        scale = max(scale, length * np.float32(1 / _LONGEST))
-    return scale + np.float32(0) * lane(halves, 0)  # The rotation has spread any NaN to this lane.
+        halves = simd.half_totals(sizes)
+        size = max(lane(halves, 0), lane(halves, 2))
+        if reach:
+            scale = max(scale, size * np.float32(reach / _LARGEST_SUM))
+        else:
+            scale = max(scale, math.sqrt(size) * np.float32(1 / _LONGEST))
+    total = lane(simd.total(sums), 0)
+    return scale + np.float32(0) * total, total
 
 
 @helper
-def _scale_and_sum(x: Any, group: int) -> tuple[Any, Any]:
-    """Against codes, nothing can overflow. A value that is not finite shows in the sum."""
-    peak, sums = simd.splat(0.0), simd.splat(0.0)
-    for i in range(0, group, WIDTH):
-        peak, sums = simd.maximum(peak, simd.absolute(load(x, i))), sums + load(x, i)
-    scale = max(lane(simd.largest(peak), 0) * np.float32(1 / 127), np.float32(1e-30))
-    return scale, lane(simd.total(sums), 0)
-
-
-@helper
-def _round(x: Any, group: int, scale: Any, middle: int, out: Any, chunk_stride: int) -> int:
-    """Write a group's bytes, and return its offset."""
+def round_group(x: Any, group: int, scale: Any, zero: int, out: Any, chunk_stride: int) -> int:
+    """Write a group's bytes in chunks of 16, and return its offset."""
     inverse, sums = np.float32(1) / scale, simd.splat(0.0)
     for chunk in range(group // WIDTH):
-        rounded = simd.fma(load(x, chunk * WIDTH), inverse, ROUNDER)
-        simd.store_low(out, chunk * chunk_stride, rounded)
-        sums = sums + (rounded - ROUNDER)
+        sums = sums + simd.store_rounded(
+            out, chunk * chunk_stride, load(x, chunk * WIDTH) * inverse
+        )
     halves = simd.half_totals(sums)
-    low, high = -middle * int(lane(halves, 0)), -middle * int(lane(halves, 2))
+    low, high = -zero * int(lane(halves, 0)), -zero * int(lane(halves, 2))
     return (low & 0xFFFF) | (high << 16) if _NARROW_SUMS else low + high
 
 
-@kernel("f4[:, ::1], i1[:, :, :, ::1], f4[:, :, ::1], i4[:, :, ::1], f4[:, ::1], i8, b1")
-def _quantise(
-    team: Team,
-    x: HostArray,
-    values: HostArray,
-    scales: HostArray,
-    offsets: HostArray,
-    sums: HostArray,
-    bits: int,
-    weights: bool,
+@helper
+def quantise_row(
+    x: Any, form: Any, spare: Any, height: int, out: tuple[Any, Any, Any, Any]
 ) -> None:
-    panels, groups, height = scales.shape
-    rows, depth = x.shape
-    padded = values.shape[1] * WIDTH
-    group = padded // groups
-    rotated = scratch(padded)
-    panel = take_task(team)
-    while panel < panels:
-        for r in range(min(height, rows - panel * height)):
-            row = panel * height + r
-            source = at(x, row * depth)
-            # Scales first, because short dependency chains overlap better than one long one.
-            if bits == 8:
-                _rotate(source, depth, at(rotated, 0))
-                source = at(rotated, 0)
-                for g in range(groups):
-                    scales[panel, g, r] = _scale(at(source, g * group), group, weights)
-            else:
-                for g in range(groups):
-                    scales[panel, g, r], sums[row, g] = _scale_and_sum(at(source, g * group), group)
-            for g in range(groups):
-                out = at(values, (panel * padded + g * group) * height + r * WIDTH)
-                scale, middle = scales[panel, g, r], 1 << bits - 1
-                offsets[panel, g, r] = _round(
-                    at(source, g * group), group, scale, middle, out, height * WIDTH
-                )
-        panel = take_task(team)
+    """Round one row of a panel of activations. `form` is that of the weights they will meet.
+
+    out: this row's first place in the panel's int8 [depth / 16, height, 16], in its scales and
+    offsets [groups, height], and in its sums before rounding [height, groups].
+    """
+    values, scales, offsets, sums = out
+    group, other = form.group, form.zero + (form.reach or 127)
+    if not form.reach:
+        rotate(x, form.inputs, spare)
+        x = spare
+    # Scales first, because short dependency chains overlap better than one long one.
+    for g in range(form.depth // group):
+        scales[g * height], sums[g] = scale_and_sum(at(x, g * group), group, other, form.reach)
+    for g in range(form.depth // group):
+        source, target = at(x, g * group), at(values, g * group * height)
+        offsets[g * height] = round_group(
+            source, group, scales[g * height], form.zero, target, height * WIDTH
+        )

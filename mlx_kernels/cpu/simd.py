@@ -4,6 +4,7 @@ LLVM maps the vector onto whatever registers the CPU has. Spelling vectors out, 
 loops to the auto-vectoriser, fixes the order of every sum. Scalars broadcast in all operations.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -12,14 +13,14 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from mlx_batch.mlx_kernels.cpu.isa import I32, call, shuffle
+from mlx_batch.mlx_kernels.cpu.isa import I8, I32, call, shuffle
 from mlx_batch.mlx_kernels.cpu.jit import Function, helper
 
 WIDTH = 16
 F32 = ir.FloatType()
 FLOATS, INTS = ir.VectorType(F32, WIDTH), ir.VectorType(I32, WIDTH)
 # Adding this to a small float rounds it, and leaves the integer in the low bits of the sum.
-ROUNDER = 1.5 * 2**23
+_ROUNDER = 1.5 * 2**23
 
 
 class VectorType(types.Type):
@@ -98,19 +99,47 @@ def at(_: Any, base: Any, index: Any) -> Any:
 
 
 @intrinsic
-def as_words(_: Any, pointer: Any) -> Any:
-    """The same address, as a pointer to uint64."""
+def cast(_: Any, pointer: Any, kind: Any) -> Any:
+    """The same address, as a pointer to a NumPy type."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        return builder.bitcast(args[0], ir.IntType(64).as_pointer())
+        return builder.bitcast(args[0], context.get_value_type(signature.return_type))
 
-    return types.CPointer(types.uint64)(pointer), emit
+    return types.CPointer(kind.dtype)(pointer, kind), emit
+
+
+@intrinsic
+def item_bytes(_: Any, pointer: Any) -> Any:
+    """As a constant, which an array's `itemsize` is not."""
+    return types.intp(pointer), lambda *_: ir.IntType(64)(pointer.dtype.bitwidth // 8)
+
+
+@intrinsic
+def prefetch(_: Any, pointer: Any, index: Any) -> Any:
+    """Start to read a cache line. Any address will do."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        address = pointer_to(builder, args[0], args[1], I8)
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
+
+    return types.void(pointer, types.intp), emit
 
 
 @intrinsic
 def load(_: Any, pointer: Any, index: Any) -> Any:
+    """Floats, or any other 64 bytes."""
+
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         return builder.load(pointer_to(builder, args[0], args[1], FLOATS), align=4)
+
+    return vector(pointer, types.intp), emit
+
+
+@intrinsic
+def load_int8(_: Any, pointer: Any, index: Any) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        address = pointer_to(builder, args[0], args[1], ir.VectorType(I8, WIDTH))
+        return builder.sitofp(builder.load(address, align=1), FLOATS)
 
     return vector(pointer, types.intp), emit
 
@@ -124,23 +153,35 @@ def store(_: Any, pointer: Any, index: Any, value: Any) -> Any:
 
 
 @intrinsic
-def store_low(_: Any, pointer: Any, index: Any, value: Any) -> Any:
-    """Store each lane's low bits in the pointer's type: its integer, if ROUNDER has been added."""
+def store_rounded(_: Any, pointer: Any, index: Any, value: Any) -> Any:
+    """Store in the pointer's type, which may be float32, and return the rounded values."""
 
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        kind = ir.VectorType(ir.IntType(pointer.dtype.bitwidth), WIDTH)
-        low = builder.trunc(builder.bitcast(args[2], INTS), kind)
-        builder.store(low, pointer_to(builder, args[0], args[1], kind), align=1)
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        stored = rounded = args[2]
+        if pointer.dtype != types.float32:
+            shifted = builder.fadd(stored, FLOATS(_ROUNDER))
+            kind = ir.VectorType(ir.IntType(pointer.dtype.bitwidth), WIDTH)
+            stored = builder.trunc(builder.bitcast(shifted, INTS), kind)
+            rounded = builder.fsub(shifted, FLOATS(_ROUNDER))
+        builder.store(stored, pointer_to(builder, args[0], args[1], stored.type), align=1)
+        return rounded
 
-    return types.void(pointer, types.intp, vector), emit
+    return vector(pointer, types.intp, vector), emit
 
 
 @intrinsic
-def from_integers(_: Any, value: Any) -> Any:
-    """The floats for lanes that hold int32."""
-    return vector(value), _on_vectors(
-        lambda builder, a: builder.sitofp(builder.bitcast(a, INTS), FLOATS)
-    )
+def within(_: Any, value: Any, start: Any, stop: Any) -> Any:
+    """Minus infinity in the lanes outside range(start, stop)."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        lanes, (low, high) = (
+            INTS(list(range(WIDTH))),
+            (broadcast(builder, a, WIDTH) for a in args[1:]),
+        )
+        inside = builder.icmp_signed(">=", lanes, low), builder.icmp_signed("<", lanes, high)
+        return builder.select(builder.and_(*inside), args[0], FLOATS(-math.inf))
+
+    return vector(vector, types.int32, types.int32), emit
 
 
 @intrinsic
@@ -220,7 +261,7 @@ def _power_of_two(*terms: float) -> Function:
 
     def build(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
         x = _larger(builder, x, FLOATS(-127.0))
-        rounder = FLOATS(ROUNDER + 127)  # 127 is the bias of a float's exponent.
+        rounder = FLOATS(_ROUNDER + 127)  # 127 is the bias of a float's exponent.
         rounded = builder.fadd(x, rounder)
         fraction = builder.fsub(x, builder.fsub(rounded, rounder))
         result = FLOATS(terms[0])

@@ -59,11 +59,12 @@ def _widened(builder: ir.IRBuilder, sums: ir.Value) -> ir.Value:
 
 
 def _emit_int8(builder: ir.IRBuilder, rows: int, *args: ir.Value) -> None:
-    x, x_scales, x_offsets, w, w_scales, groups, chunks, out = args
+    x, x_scales, x_offsets, w, w_scales, groups, chunks, out, accumulate = args
     cells = [(r, v) for r in range(rows) for v in range(_VECTORS)]
     sums = {cell: cgutils.alloca_once(builder, _SUMS) for cell in cells}
-    for r, v in cells:
-        _store(builder, out, r * COLUMNS + v * _LANES, _FLOATS(0.0))
+    with builder.if_then(builder.not_(accumulate)):
+        for r, v in cells:
+            _store(builder, out, r * COLUMNS + v * _LANES, _FLOATS(0.0))
 
     with cgutils.for_range(builder, groups) as group:
         offsets = _step(builder, x_offsets, group.index, ROWS)
@@ -86,7 +87,9 @@ def _emit_int8(builder: ir.IRBuilder, rows: int, *args: ir.Value) -> None:
                         added = FORM.dot(builder, builder.load(sums[r, v]), weights[v], four)
                         builder.store(added, sums[r, v])
 
-        # The float sums live in `out`: the integer ones leave no registers for them.
+        # The float sums live in `out`: the integer ones leave no registers for them. Without the
+        # barrier, LLVM would keep a second copy on the stack.
+        builder.fence("seq_cst", "singlethread")
         row_scales = _step(builder, x_scales, group.index, ROWS)
         column_scales = _step(builder, w_scales, group.index, COLUMNS)
         by_column = [_load(builder, column_scales, v * _LANES, _FLOATS) for v in range(_VECTORS)]
@@ -98,40 +101,6 @@ def _emit_int8(builder: ir.IRBuilder, rows: int, *args: ir.Value) -> None:
                 before = _load(builder, out, index, _FLOATS)
                 after = multiply_add(builder, builder.fmul(value, by_column[v]), by_row, before)
                 _store(builder, out, index, after)
-
-
-def _add_pairs(builder: ir.IRBuilder, *words: ir.Value) -> ir.Value:
-    """As `multiply_add`, where the factors' words are pairs of int16, and the sums' are int32."""
-    left, right = (builder.bitcast(each, ir.VectorType(I16, 2 * _LANES)) for each in words[:2])
-    return builder.bitcast(
-        FORM.pair_dot(builder, builder.bitcast(words[2], _SUMS), left, right), _FLOATS
-    )
-
-
-def _emit_words(
-    add: Callable[..., ir.Value], builder: ir.IRBuilder, rows: int, *args: ir.Value
-) -> None:
-    a, a_stride, b, b_stride, depth, out, out_stride, accumulate = args
-    a, b = builder.bitcast(a, F32.as_pointer()), builder.bitcast(b, F32.as_pointer())
-    cells = [(r, v) for r in range(rows) for v in range(_VECTORS)]
-    sums = {cell: cgutils.alloca_once_value(builder, _FLOATS(0.0)) for cell in cells}
-    a_rows = [_step(builder, a, a_stride, r) for r in range(rows)]
-    out_rows = [_step(builder, out, out_stride, r) for r in range(rows)]
-    with builder.if_then(accumulate):
-        for r, v in cells:
-            builder.store(_load(builder, out_rows[r], v * _LANES, _FLOATS), sums[r, v])
-
-    with cgutils.for_range(builder, depth) as k:
-        b_row = builder.gep(b, [builder.mul(k.index, b_stride)])
-        right = [_load(builder, b_row, v * _LANES, _FLOATS) for v in range(_VECTORS)]
-        for r in range(rows):
-            left = broadcast(builder, builder.load(builder.gep(a_rows[r], [k.index])), _LANES)
-            for v in range(_VECTORS):
-                added = add(builder, left, right[v], builder.load(sums[r, v]))
-                builder.store(added, sums[r, v])
-
-    for r, v in cells:
-        _store(builder, out_rows[r], v * _LANES, builder.load(sums[r, v]))
 
 
 @intrinsic
@@ -146,20 +115,64 @@ def int8_tile(
     groups: Any,
     chunks: Any,
     out: Any,
+    accumulate: Any,
 ) -> Any:
-    """out[rows, COLUMNS] = x @ w.T, for one panel of each as `quantise.py` lays them out.
+    """out[rows, COLUMNS] = x @ w.T, plus `out` if `accumulate`, for one panel of each.
 
     The depth is `groups` groups of `chunks` chunks of 16.
     """
-    size = types.intp
-    signature = types.void(size, x, x_scales, x_offsets, w, w_scales, size, size, out)
+    size, flag = types.intp, types.boolean
+    signature = types.void(size, x, x_scales, x_offsets, w, w_scales, size, size, out, flag)
     return signature, _for_each_height(_emit_int8)
 
 
-def _word_tile(add: Callable[..., ir.Value]) -> Any:
-    """out[rows, COLUMNS] = a[rows, depth] @ b[depth, COLUMNS], plus `out` if `accumulate`.
+def _add_words(bits: int, builder: ir.IRBuilder, sums: ir.Value, *words: ir.Value) -> ir.Value:
+    """Each lane gains the products of the values, of this many bits, in two words."""
+    if bits == 32:
+        return multiply_add(builder, words[0], words[1], sums)
+    values = (
+        builder.bitcast(w, ir.VectorType(ir.IntType(bits), 32 // bits * _LANES)) for w in words
+    )
+    return (FORM.pair_dot if bits == 16 else FORM.dot)(builder, sums, *values)
 
-    Sizes and strides count 32-bit words.
+
+def _emit_words(bits: int, vectors: int, builder: ir.IRBuilder, rows: int, *args: ir.Value) -> None:
+    a, a_stride, b, b_stride, depth, out, out_stride, factors, accumulate = args
+    a, b = builder.bitcast(a, F32.as_pointer()), builder.bitcast(b, F32.as_pointer())
+    cells = [(r, v) for r in range(rows) for v in range(vectors)]
+    zeros = _FLOATS(0.0) if bits == 32 else _SUMS(0)
+    sums = {cell: cgutils.alloca_once_value(builder, zeros) for cell in cells}
+    a_rows = [_step(builder, a, a_stride, r) for r in range(rows)]
+    out_rows = [_step(builder, out, out_stride, r) for r in range(rows)]
+
+    with cgutils.for_range(builder, depth) as k:
+        b_row = builder.gep(b, [builder.mul(k.index, b_stride)])
+        right = [_load(builder, b_row, v * _LANES, _FLOATS) for v in range(vectors)]
+        for r in range(rows):
+            left = broadcast(builder, builder.load(builder.gep(a_rows[r], [k.index])), _LANES)
+            for v in range(vectors):
+                added = _add_words(bits, builder, builder.load(sums[r, v]), left, right[v])
+                builder.store(added, sums[r, v])
+
+    with builder.if_else(accumulate) as branches:
+        for adds, branch in zip((True, False), branches, strict=True):
+            with branch:
+                for r, v in cells:
+                    value = builder.load(sums[r, v])
+                    value = value if bits == 32 else builder.sitofp(value, _FLOATS)
+                    if adds:
+                        factor = broadcast(builder, _load(builder, factors, r, F32), _LANES)
+                        before = _load(builder, out_rows[r], v * _LANES, _FLOATS)
+                        value = multiply_add(builder, value, factor, before)
+                    _store(builder, out_rows[r], v * _LANES, value)
+
+
+def _word_tile(columns: int) -> Any:
+    """out[rows, columns] = a[rows, depth] @ b[depth, columns]. With `accumulate`, each row of that
+    is multiplied by its factor and added to `out`.
+
+    Sizes and strides count 32-bit words. A word holds one float, or neighbours along the sum: two
+    int16, or four bytes, which in `a` are unsigned.
     """
 
     def tile(
@@ -172,13 +185,15 @@ def _word_tile(add: Callable[..., ir.Value]) -> Any:
         depth: Any,
         out: Any,
         out_stride: Any,
+        factors: Any,
         accumulate: Any,
     ) -> Any:
         size = types.intp
-        signature = types.void(size, a, size, b, size, size, out, size, types.boolean)
-        return signature, _for_each_height(partial(_emit_words, add))
+        signature = types.void(size, a, size, b, size, size, out, size, factors, types.boolean)
+        emit = partial(_emit_words, a.dtype.bitwidth, columns // _LANES)
+        return signature, _for_each_height(emit)
 
     return intrinsic(tile)
 
 
-float_tile, pair_tile = _word_tile(multiply_add), _word_tile(_add_pairs)
+word_tile, narrow_word_tile = _word_tile(COLUMNS), _word_tile(WIDTH)

@@ -1,45 +1,79 @@
 """Lays a matrix out for `linear.py`, in one of three ways.
 
 - float32.
-- int8, after a rotation: for floats, and for formats of over 5 bits or with no affine form.
-- The file's own codes of up to 5 bits, which are exact. More bits could overflow AVX2's sums.
+- int8, after a rotation: for floats, for 8-bit formats, and for the few with no `Coding`.
+- The file's own codes, which are exact. See `codes.py`.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
-from mlx_batch.mlx_kernels.cpu.jit import aligned_zeros, ceil_div, helper
-from mlx_batch.mlx_kernels.cpu.quantise import group_size, quantise
+from mlx_batch.mlx_kernels.cpu import codes, quantise
+from mlx_batch.mlx_kernels.cpu.isa import FORM
+from mlx_batch.mlx_kernels.cpu.jit import (
+    Team,
+    aligned_zeros,
+    ceil_div,
+    helper,
+    kernel,
+    scratch,
+    share,
+)
+from mlx_batch.mlx_kernels.cpu.simd import WIDTH, at, cast
 from mlx_batch.mlx_kernels.cpu.tiles import COLUMNS
 from mlx_batch.mlx_kernels.ops import HostArray, Rounding
-from mlx_batch.mlx_kernels.quantised import Matrix, Quantised, in_pieces
-from mlx_batch.mlx_kernels.sizes import CPU_CODE_GROUP, cpu_code_bits
+from mlx_batch.mlx_kernels.quantised import Coding, Matrix, Quantised, in_pieces
+from mlx_batch.mlx_kernels.sizes import cpu_coding
 
-_NIBBLES, _ONES = np.uint64(0x0F0F0F0F0F0F0F0F), np.uint64(0x0101010101010101)
+_CODE_GROUP = 32  # Activations that are not rotated bear no longer one.
+_ZERO = FORM.zero
+_NO_TABLE = np.zeros(0, np.uint32)
 
 
-@dataclass(frozen=True, slots=True)
-class Weights:
+class Form(NamedTuple):
+    """Kernels get it as an array, which is quicker to pass."""
+
+    inputs: int
+    depth: int  # The inputs, padded.
+    outputs: int
+    gated: int
+    group: int = 0  # Activations that share a scale; 0 in float32.
+    zero: int = _ZERO  # The byte of a weight of 0.
+    # Only for codes:
+    reach: int = 0  # The largest level, either side of zero.
+    bits: int = 0
+    unit: int = 0
+    entries: int = 0  # In the table.
+    log_step: int = 0  # Of the weights that share one.
+    log_block: int = 0
+    biased: int = 0
+
+
+class Weights(NamedTuple):
     """A matrix in panels of COLUMNS outputs. With a gate, its panels and the others alternate."""
 
-    # The bytes of each panel: float32 [depth, COLUMNS], uint8 [depth / 4, COLUMNS, 4], or such
-    # bytes as `_squeezed` leaves them.
-    values: HostArray
-    scales: HostArray  # [panels, groups, COLUMNS], with no groups in float32.
-    centres: HostArray  # Likewise, for codes alone: the weight that the middle code stands for.
+    form: HostArray
+    values: HostArray  # uint32 [panels, lines, COLUMNS]: a float, four bytes, or squeezed codes.
+    factors: HostArray  # float32 [panels, blocks * parts, COLUMNS]; the scales, in rotated int8.
+    steps: HostArray  # int8 [panels, groups * parts, COLUMNS]
+    table: HostArray  # uint32: the bytes for each index.
     bias: HostArray  # [panels, COLUMNS]
-    outputs: int
-    gated: bool
-    bits: int  # 32, 8, or the codes' 4 or 5.
-    group: int  # 0 in float32.
+
+
+WEIGHTS = "i8[::1], u4[:, :, ::1], f4[:, :, ::1], i1[:, :, ::1], u4[::1], f4[:, ::1]"
+
+
+@helper
+def read_form(n: HostArray) -> Form:
+    return Form(n[0], n[1], n[2], n[3], n[4], n[5], n[6], n[7], n[8], n[9], n[10], n[11], n[12])
 
 
 def pack(
     weight: Matrix, bias: HostArray | None, rounding: Rounding, threads: int, *, gated: bool
 ) -> Weights:
-    parts, depth = (2 if gated else 1), weight.shape[1]
+    parts, inputs = (2 if gated else 1), weight.shape[1]
     outputs = len(weight) // parts
     # [panels, COLUMNS]: the row that each column takes. Spare columns repeat the last.
     order = np.minimum(np.arange(ceil_div(outputs, COLUMNS) * COLUMNS), outputs - 1)
@@ -47,71 +81,114 @@ def pack(
         -1, COLUMNS
     )
 
-    if rounding == "none":
-        bits, group = 32, 0
-    elif isinstance(weight, Quantised) and (bits := cpu_code_bits(weight.format)):
-        group = CPU_CODE_GROUP
-    else:
-        bits, group = 8, group_size(depth, coarse=rounding == "coarse")
+    form, table = Form(inputs, inputs, outputs, gated), _NO_TABLE
+    coding = cpu_coding(weight.format) if isinstance(weight, Quantised) else None
+    if rounding != "none" and coding:
+        table, fields = _describe(coding)
+        form = form._replace(**fields)
+    elif rounding != "none":
+        group = quantise.group_size(inputs, coarse=rounding == "coarse")
+        form = form._replace(depth=ceil_div(inputs, quantise.BLOCK) * quantise.BLOCK, group=group)
 
     whole: list[HostArray] = []
-    for panels in in_pieces(len(order), COLUMNS * depth):
-        piece = _panels(weight[order[panels].ravel()], bits, group, threads)
+    for panels in in_pieces(len(order), COLUMNS * inputs // 4):
+        piece = _panels(weight[order[panels].ravel()], form, threads)
         whole = whole or [aligned_zeros((len(order), *a.shape[1:]), a.dtype.type) for a in piece]
         for array, part in zip(whole, piece, strict=True):
             array[panels] = part
-    values, scales, centres = whole
-    bias = np.zeros(order.shape) if bias is None else bias[order]
-    values = values.reshape(len(order), -1).view(np.int8)
-    return Weights(values, scales, centres, bias.astype(np.float32), outputs, gated, bits, group)
+    values, factors, steps = whole
+    bias = (np.zeros(order.shape) if bias is None else bias[order]).astype(np.float32)
+    return Weights(np.array(form, np.int64), values, factors, steps, table, bias)
 
 
-def _panels(rows: Matrix, bits: int, group: int, threads: int) -> tuple[HostArray, ...]:
-    """The values, scales and centres of whole panels."""
+@cache
+def _describe(coding: Coding) -> tuple[HostArray, dict[str, int]]:
+    """The table, and the fields of `Form`."""
+    table, entries = _NO_TABLE, 0
+    reach = zero = 1 << coding.bits - 1
+    if coding.table:
+        levels = coding.table()
+        entries, reach = len(levels), int(np.abs(levels).max())
+        zero = reach if _ZERO else 0
+        table = (levels.view(np.uint8) + np.uint8(zero)).reshape(-1).view(np.uint32)
+    # In 16-bit sums, large levels would leave a long group's activations few bits.
+    group = min(coding.group, WIDTH if FORM.narrow_sums and reach > 16 else _CODE_GROUP)
+    return table, {
+        **{"group": group, "zero": zero, "reach": reach, "entries": entries},
+        **{"bits": coding.bits, "unit": coding.unit, "biased": coding.biased},
+        **{"log_step": coding.group.bit_length() - 1, "log_block": coding.block.bit_length() - 1},
+    }
+
+
+def _panels(rows: Matrix, form: Form, threads: int) -> tuple[HostArray, HostArray, HostArray]:
+    """The values, factors and steps of whole panels."""
     count = len(rows) // COLUMNS
-    nothing = np.empty((count, 0, COLUMNS), np.float32)
 
-    def turned(array: HostArray) -> HostArray:
-        return array.reshape(count, COLUMNS, -1).swapaxes(1, 2)
+    def lines(number: int, dtype: type[np.generic]) -> HostArray:
+        return np.zeros((count, number, COLUMNS), dtype)
 
-    if bits == 32:
-        return turned(rows.astype(np.float32)), nothing, nothing
-    if bits == 8:
-        rounded = quantise(rows.astype(np.float32), COLUMNS, group, 8, threads, weights=True)
-        fours = rounded.values.view(np.uint32) ^ np.uint32(0x80808080)  # Adds 128 to each byte.
-        return fours.swapaxes(2, 3), rounded.scales, nothing
+    def turned(parts: HostArray) -> HostArray:
+        by_panel = parts.reshape(len(parts), count, COLUMNS, parts.shape[2])
+        return by_panel.transpose(1, 3, 0, 2).reshape(count, -1, COLUMNS)
 
-    assert isinstance(rows, Quantised)
-    codes, scales, biases = rows.codes()
-    middle = 1 << bits - 1
-    if shift := middle - (1 << rows.format.bits - 1):  # Rounding costs least about the middle.
-        codes, biases = codes + shift, biases - shift * scales
-    fours = np.ascontiguousarray(turned(np.ascontiguousarray(codes).view(np.uint32)))
-    scales, centres = (
-        turned(each.repeat(rows.format.group // group, axis=1))
-        for each in (scales, biases + middle * scales)
-    )
-    return _squeezed(fours.reshape(count, -1).view(np.uint64), bits), scales, centres
+    if not form.group:
+        floats = turned(rows.astype(np.float32)[None]).view(np.uint32)
+        return floats, lines(0, np.float32), lines(0, np.int8)
+    if not form.reach:
+        rounded = lines(form.depth // 4, np.uint32), lines(form.depth // form.group, np.float32)
+        _round(threads, np.ascontiguousarray(rows.astype(np.float32)), *rounded)
+        return *rounded, lines(0, np.int8)
 
-
-def _squeezed(words: HostArray, bits: int) -> HostArray:
-    """A panel's two halves share bytes, a nibble each. Its eighths' fifth bits then do likewise."""
-    first, second = np.split(words & _NIBBLES, 2, axis=1)
-    planes = [first | second << 4]
-    if bits == 5:
-        eighths = np.split(words >> 4 & _ONES, 8, axis=1)
-        planes.append(np.bitwise_or.reduce([each << i for i, each in enumerate(eighths)]))
-    return np.concatenate(planes, axis=1)
+    assert isinstance(rows, Quantised) and rows.format.coding
+    indices, factors, steps = rows.format.coding.read(*rows.arrays)
+    words = np.ascontiguousarray(indices, np.uint8 if form.unit == 1 else np.uint32).view(np.uint32)
+    values = lines(ceil_div(indices.shape[1] * form.bits, 32), np.uint32)
+    codes.squeeze(threads, words, form.bits, form.unit, values)
+    return values, turned(factors), turned(steps)
 
 
-@helper
-def expand(squeezed: Any, words: int, bits: int, out: Any) -> None:
-    """Undo `_squeezed` for one panel, between pointers to uint64."""
-    half, eighth, four = words // 2, words // 8, np.uint64(4)
-    for i in range(half):
-        both = squeezed[i]
-        out[i], out[half + i] = both & _NIBBLES, both >> four & _NIBBLES
-    if bits == 5:
-        for part in range(8):
-            for i in range(eighth):
-                out[part * eighth + i] |= (squeezed[half + i] >> np.uint64(part) & _ONES) << four
+@kernel("f4[:, ::1], u4[:, :, ::1], f4[:, :, ::1]")
+def _round(team: Team, x: HostArray, values: HostArray, scales: HostArray) -> None:
+    (rows, inputs), depth = x.shape, 4 * values.shape[1]
+    group = depth // scales.shape[1]
+    rotated, words = scratch(depth), scratch(depth // 4).view(np.uint32)
+    for row in share(team, rows):
+        panel, column = row // COLUMNS, row % COLUMNS
+        quantise.rotate(at(x, row * inputs), inputs, at(rotated, 0))
+        for g in range(scales.shape[1]):
+            scales[panel, g, column] = quantise.scale_and_sum(at(rotated, g * group), group, 0, 0)[
+                0
+            ]
+        for g in range(scales.shape[1]):
+            source, target = at(rotated, g * group), cast(at(words, g * group // 4), np.int8)
+            quantise.round_group(source, group, scales[panel, g, column], 0, target, WIDTH)
+        for line in range(depth // 4):
+            values[panel, line, column] = words[line] ^ _ZERO * 0x01010101
+
+
+@kernel(f"{WEIGHTS}, i8[::1], f4[:, ::1]")
+def look_up(
+    team: Team,
+    numbers: HostArray,
+    values: HostArray,
+    factors: HostArray,
+    steps: HostArray,
+    table: HostArray,
+    bias: HostArray,
+    rows: HostArray,
+    out: HostArray,
+) -> None:
+    """Rows of a matrix of codes with no gate, so that an embedding table is held only once."""
+    form = read_form(numbers)
+    lines, scales = scratch(form.group * COLUMNS // 4).view(np.uint32), scratch(COLUMNS)
+    centres, weights = np.zeros(COLUMNS, np.float32), lines.view(np.uint8)
+    for i in share(team, len(rows)):
+        panel, column = rows[i] // COLUMNS, rows[i] % COLUMNS
+        for start in range(0, form.depth, form.group):
+            stop = start + form.group
+            codes.expand(at(values[panel], 0), form, at(table, 0), start, stop, at(lines, 0))
+            own = at(factors[panel], 0), at(steps[panel], 0)
+            codes.expand_scales(*own, form, start, stop, at(scales, 0), at(centres, 0))
+            for k in range(form.group):
+                level = np.int8(weights[(k // 4 * COLUMNS + column) * 4 + k % 4] - form.zero)
+                out[i, start + k] = level * scales[column] + centres[column]

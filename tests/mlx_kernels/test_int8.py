@@ -62,7 +62,7 @@ def test_image_attention(cpu_ops, shape, sharpness):
     k, v = k + 20 * k[0], v + 3  # What all keys have in common can be most of each.
     found, alone = (cpu_ops(True, n).full_attention(q, k, v, sharpness / 8) for n in (3, 1))
     expected = cpu_ops().full_attention(q, k, v, sharpness / 8)
-    assert np.linalg.norm(found - expected) < 0.002 * np.linalg.norm(expected)
+    assert np.linalg.norm(found - expected) < 0.008 * np.linalg.norm(expected)
     assert found.tobytes() == alone.tobytes()
 
 

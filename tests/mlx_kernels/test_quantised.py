@@ -64,13 +64,15 @@ def test_mlx_types(cpu_ops, bits, group):
 
 @pytest.mark.parametrize("name", ["Q4_K", "Q5_0", "Q8_0", "Q6_K", "IQ3_XXS"])
 def test_planned_sizes_are_the_true_ones(cpu_ops, name):
+    from mlx_batch.mlx_kernels.cpu.isa import FORM
+
     matrix = from_gguf(name)[0][:64]
     kept = MlxOps(gpu=False, dtype="bfloat16").linear_weights(matrix).matrix.arrays
     bits = 8 * sum(array.nbytes for array in kept) / (64 * COLUMNS)
     assert bits == sizes.mlx_bits(matrix.format, 16, widen=True) <= 9
     kept = cpu_ops(int8=True).linear_weights(matrix)
-    bits = 8 * (kept.values.nbytes + kept.scales.nbytes + kept.centres.nbytes) / (64 * COLUMNS)
-    assert bits == sizes.cpu_bits(matrix.format, kept.group) <= 10
+    bits = 8 * (kept.values.nbytes + kept.factors.nbytes + kept.steps.nbytes) / (64 * COLUMNS)
+    assert bits == sizes.cpu_bits(matrix.format, FORM.fine_group) <= 10
 
 
 @pytest.mark.parametrize("name", ["Q4_K", "Q5_K"])
