@@ -25,14 +25,14 @@ from mlx_batch.mlx_kernels.cpu.jit import (
     scratch,
     take_task,
 )
-from mlx_batch.mlx_kernels.cpu.simd import WIDTH, at, cast, lane, load, load_until, store
+from mlx_batch.mlx_kernels.cpu.simd import WIDTH, at, cast, head_at, lane, load, load_until, store
 from mlx_batch.mlx_kernels.cpu.tiles import COLUMNS, ROWS, narrow_word_tile, word_tile
 from mlx_batch.mlx_kernels.ops import PAGE_TOKENS, AttentionLayout, HostArray
 
 # AVX2 has no quick way to sum bytes' products in 32 bits.
 TEXT_TYPE, IMAGE_TYPE = np.int16, (np.int16 if FORM.narrow_sums else np.int8)
 Rows = tuple[Any, int]  # A pointer to a matrix, and its row stride in words.
-_BLOCK_QUERIES = 24  # Queries that read each page while it is in the L1 cache.
+_BLOCK_QUERIES = 30  # Queries that read each page while it is in the L1 cache.
 _STORED_AT_ONCE = 16
 _ZERO, _LN2 = FORM.zero, math.log(2)
 # No sum can pass 2**31. Cauchy-Schwarz bounds that of a query and a key of this length, and the
@@ -71,17 +71,12 @@ def attend(
     cap: float,
     threads: int,
 ) -> HostArray:
-    q, k, v = (a if a.strides[2] == a.itemsize else a.copy() for a in (q, k, v))
+    q, k, v = map(simd.with_whole_heads, (q, k, v))
     out = np.empty(q.shape, np.float32)
     places = layout.slots, layout.segment_bounds, layout.page_tables
     keys_seen, in_base_2 = (layout.key_starts, layout.key_stops), (scale / _LN2, cap / _LN2)
     _KERNELS[cache.keys.itemsize](threads, q, k, v, *cache, *places, *keys_seen, *in_base_2, out)
     return out.reshape(len(q), -1)
-
-
-@helper
-def _head(x: HostArray, token: int, head: int) -> Any:
-    return at(x, (token * x.strides[0] + head * x.strides[1]) // 4)
 
 
 @helper
@@ -211,7 +206,7 @@ def _attend(
         page, offset = slots[token] // PAGE_TOKENS * kv_heads + head, slots[token] % PAGE_TOKENS
         note, rounded = at(notes, page * 4 * PAGE_TOKENS + offset), at(queries, 0)
         key_scale, total = _round_head(
-            _head(k, token, head),
+            head_at(k, token, head),
             at(centres, head * padded),
             size,
             largest,
@@ -224,7 +219,7 @@ def _attend(
         for i in range(words):
             column[i * PAGE_TOKENS] = cast(rounded, np.int32)[i]
         value_scale, _ = _round_head(
-            _head(v, token, head),
+            head_at(v, token, head),
             at(centres, (kv_heads + head) * padded),
             size,
             min(largest, _LARGEST_VALUE),
@@ -237,11 +232,9 @@ def _attend(
             math.log2(value_scale),
             1 / value_scale if value_scale > 0 else 0,
         )
-        line = at(
-            values, (page * PAGE_TOKENS + offset - offset % per_word) * padded + offset % per_word
-        )
-        for i in range(padded):
-            line[i * per_word] = rounded[i]
+        line = at(values, (page * PAGE_TOKENS + offset - offset % per_word) * padded)
+        for i in range(0, padded, WIDTH):
+            simd.store_in_words(at(line, i * per_word), offset % per_word, at(rounded, i))
 
     def attend_page(rows: int, page: int, key: int, count: int) -> None:
         """count: its keys that have been stored."""
@@ -297,16 +290,15 @@ def _attend(
         for r in range(rows):
             token, q_head = first + r // group, head * group + r % group
             for i in range(0, size, WIDTH):
-                simd.prefetch(_head(q, token, q_head), i)
-                simd.prefetch(_head(out, token, q_head), i)
-        for r in range(rows):
-            token, q_head = first + r // group, head * group + r % group
+                # These may well be this thread's next queries.
+                simd.prefetch(head_at(q, token + team[1] * block_tokens, q_head), i)
+                simd.prefetch_to_write(head_at(out, token, q_head), i)
             starts[r], stops[r], bases[r] = key_starts[token], key_stops[token], _FLOOR
             start, stop = min(start, key_starts[token]), max(stop, key_stops[token])
             scales[r] = (
                 scale
                 * _round_head(
-                    _head(q, token, q_head),
+                    head_at(q, token, q_head),
                     at(zeros, 0),
                     size,
                     largest,
@@ -337,6 +329,9 @@ def _attend(
         first = task * _STORED_AT_ONCE
         for token in range(first, min(first + _STORED_AT_ONCE, tokens)):
             for head in range(kv_heads):
+                for i in range(0, size, WIDTH):
+                    simd.prefetch(head_at(k, token + 1, head), i)
+                    simd.prefetch(head_at(v, token + 1, head), i)
                 store_head(token, head)
         mark_done(team)
         task = take_task(team)

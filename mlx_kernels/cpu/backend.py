@@ -7,7 +7,8 @@ import numba
 import numpy as np
 
 from mlx_batch.mlx_kernels.cpu import attention, linear, rowwise, weights
-from mlx_batch.mlx_kernels.cpu.jit import ceil_div
+from mlx_batch.mlx_kernels.cpu.jit import Arena, ceil_div
+from mlx_batch.mlx_kernels.cpu.simd import with_whole_heads
 from mlx_batch.mlx_kernels.ops import PAGE_TOKENS, Activation, AttentionLayout, HostArray, Rounding
 from mlx_batch.mlx_kernels.quantised import Matrix, Quantised, in_pieces
 from mlx_batch.mlx_kernels.sizes import cpu_coding
@@ -28,6 +29,7 @@ class CpuOps:
     def __init__(self, *, int8: bool, threads: int) -> None:
         self.int8, self.threads = int8, threads
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+        self._arena = Arena()
         self._scratch: dict[tuple[int, int], attention.Cache] = {}
 
     @property
@@ -79,7 +81,7 @@ class CpuOps:
         rounding: Rounding = "fine",
     ) -> weights.Weights:
         rounding = rounding if self.int8 else "none"
-        return weights.pack(weight, bias, rounding, self.threads, gated=gated)
+        return weights.pack(weight, bias, rounding, self.threads, self._arena, gated=gated)
 
     def linear(
         self,
@@ -103,7 +105,7 @@ class CpuOps:
 
     def rotary(self, x: HostArray, cos: HostArray, sin: HostArray) -> HostArray:
         out = np.empty(x.shape, np.float32)
-        rowwise.rotary(self._threads_for(x), x, cos, sin, out)
+        rowwise.rotary(self._threads_for(x), with_whole_heads(x), cos, sin, out)
         return out
 
     def kv_cache(self, pages: int, kv_heads: int, head_size: int) -> attention.Cache:

@@ -20,7 +20,7 @@ from mlx_batch.mlx_kernels.cpu.simd import FLOATS, INTS, WIDTH, at, broadcast, l
 from mlx_batch.mlx_kernels.cpu.tiles import COLUMNS
 from mlx_batch.mlx_kernels.ops import HostArray
 
-_AHEAD = 16 * COLUMNS  # Words.
+_AHEAD = 32 * COLUMNS  # Values fetched ahead of their use.
 
 
 @helper
@@ -123,11 +123,11 @@ def expand_scales(
         first = start + g * form.group
         factor = at(factors, (first >> form.log_block) * parts * COLUMNS)
         step = at(steps, (first >> form.log_step) * parts * COLUMNS)
-        simd.prefetch(factor, 2 * parts * COLUMNS + g * WIDTH)
         for c in range(0, COLUMNS, WIDTH):
+            simd.prefetch(factor, _AHEAD // 4 + c * parts + (g & 1) * WIDTH)
             scale = load(factor, c)
             if form.log_step < form.log_block:
-                simd.prefetch(step, 16 * parts * COLUMNS + c * parts)
+                simd.prefetch(step, _AHEAD + c * parts)
                 scale = scale * simd.load_int8(step, c)
             store(scales, g * COLUMNS + c, scale)
             if form.biased:

@@ -26,6 +26,7 @@ Function = Callable[..., Any]
 Team = tuple[int, int, HostArray]  # This thread's number, how many there are, and counters.
 _TAKEN, _DONE = 0, 8  # The counters, a cache line apart.
 
+_ARENA_BYTES = 256 << 20
 _I64 = ir.IntType(64)
 
 log = logging.getLogger(__name__)
@@ -148,3 +149,17 @@ def aligned_zeros(shape: tuple[int, ...], dtype: type[np.generic] = np.float32) 
     memory = np.zeros(size + 64, np.uint8)
     start = -memory.ctypes.data % 64
     return memory[start : start + size].view(dtype).reshape(shape)
+
+
+class Arena:
+    """Cuts small arrays from large ones, for which NumPy asks the system for huge pages."""
+
+    def __init__(self) -> None:
+        self._left = np.empty(0, np.uint8)
+
+    def zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
+        size = math.prod(shape) * dtype.itemsize
+        if size > len(self._left):
+            self._left = aligned_zeros((max(size, _ARENA_BYTES),), np.uint8)
+        array, self._left = self._left[:size], self._left[ceil_div(size, 64) * 64 :]
+        return array.view(dtype).reshape(shape)

@@ -17,16 +17,15 @@ from mlx_batch.mlx_kernels.cpu.jit import (
     take_task,
 )
 from mlx_batch.mlx_kernels.cpu.quantise import quantise_row
-from mlx_batch.mlx_kernels.cpu.simd import WIDTH, at, cast, load, load_until, store_until
+from mlx_batch.mlx_kernels.cpu.simd import WIDTH, at, cast, load, load_until, store, store_until
 from mlx_batch.mlx_kernels.cpu.tiles import COLUMNS, ROWS, int8_tile, word_tile
-from mlx_batch.mlx_kernels.cpu.weights import WEIGHTS, Form, Weights, read_form
+from mlx_batch.mlx_kernels.cpu.weights import WEIGHTS, Weights, read_form
 from mlx_batch.mlx_kernels.ops import Activation, HostArray
 
-# A task is a block of rows by a strip of columns. Its rows stay in the L2 cache while the weights
+# A task is a block of rows by a panel of columns. Its rows stay in the L2 cache while the weights
 # pass by in slices, each of which stays in the L1 cache while the rows pass by.
 _BLOCK_BYTES, _MOST_BLOCK_ROWS = 300_000, 264
 _SLICE = 256  # Its depth, which every group's divides.
-_TASKS_PER_THREAD = 16
 
 # Each activation is x * sigmoid(x * p(x * x)). These are p's terms, highest power first.
 _TANH = 2 * math.sqrt(2 / math.pi)
@@ -44,7 +43,7 @@ _CURVES = {
     name: (np.array(terms) / math.log(2)).astype(np.float32) for name, terms in _POLYNOMIALS.items()
 }
 _NO_ROWS = np.empty((0, 0), np.float32)
-_ONES = np.ones(ROWS, np.float32)
+_ONES, _ZEROS = np.ones(ROWS, np.float32), np.zeros(ROWS * COLUMNS, np.float32)
 
 
 def linear(
@@ -72,13 +71,11 @@ def _activate(y: Any, terms: Any, count: int) -> Any:
 
 
 @helper
-def _rounded_row(rounded: HostArray, form: Form, row: int) -> tuple[Any, Any, Any, Any]:
-    """Its place in its panel's values, scales, offsets and sums. See `quantise_row`."""
-    groups, r = form.depth // form.group, row % ROWS
-    values = at(rounded, (row - r) * (form.depth // 4 + 3 * groups))
-    scales = at(values, ROWS * form.depth // 4)
-    offsets, sums = cast(at(scales, ROWS * groups), np.int32), at(scales, 2 * ROWS * groups)
-    return at(cast(values, np.int8), r * WIDTH), at(scales, r), at(offsets, r), at(sums, r * groups)
+def _finish(sums: Any, count: int, bias: Any, curve: Any, terms: int) -> None:
+    """Add the bias and apply the activation to `count` sums, in place."""
+    for i in range(0, count, WIDTH):
+        y = load(sums, i) + load(bias, i & COLUMNS - 1)
+        store(sums, i, _activate(y, curve, terms) if terms else y)
 
 
 @kernel(f"f4[:, ::1], f4[::1], {WEIGHTS}, f4[::1], f4[:, ::1], f4[:, ::1]")
@@ -99,39 +96,58 @@ def _multiply(
     form, (tokens, outputs) = read_form(numbers), out.shape
     depth, group, parts = form.depth, form.group, 1 + form.gated
     groups, panel_words = (depth // group if group else 0), w.shape[1] * COLUMNS
+    row_words = depth // 4 + 3 * groups
+
+    def rounded_row(top: int, r: int) -> tuple[Any, Any, Any, Any]:
+        """Its place in the values, scales, offsets and sums of the panel that starts at `top`."""
+        values = at(rounded, top * row_words)
+        scales = at(values, ROWS * depth // 4 + r)
+        offsets = cast(at(scales, ROWS * groups), np.int32)
+        sums = at(scales, (2 * ROWS + r) * groups - r)
+        return at(cast(values, np.int8), r * WIDTH), scales, offsets, sums
 
     # First the rows are rounded, a panel to a task.
     first_stage, rotated = (ceil_div(tokens, ROWS) if group else 0), scratch(depth)
     task = take_task(team)
     while task < first_stage:
-        for row in range(task * ROWS, min(task * ROWS + ROWS, tokens)):
-            target = _rounded_row(rounded, form, row)
-            quantise_row(at(x, row * form.inputs), form, at(rotated, 0), ROWS, target)
+        for r in range(min(ROWS, tokens - task * ROWS)):
+            source, target = at(x, (task * ROWS + r) * form.inputs), rounded_row(task * ROWS, r)
+            quantise_row(source, form, at(rotated, 0), ROWS, target)
         mark_done(team)
         task = take_task(team)
     await_done(team, first_stage)
 
     row_bytes = depth if group else 4 * depth
     blocks = max(ceil_div(tokens * row_bytes, _BLOCK_BYTES), ceil_div(tokens, _MOST_BLOCK_ROWS), 1)
-    block_rows = ceil_div(tokens, blocks * ROWS) * ROWS
-    wanted_strips = ceil_div(_TASKS_PER_THREAD * team[1], blocks)
-    strip_panels = ceil_div(len(w) // parts, wanted_strips) * parts
-    strips = ceil_div(len(w), strip_panels)
+    block_rows, strips = ceil_div(tokens, blocks * ROWS) * ROWS, len(w) // parts
     sums = scratch(parts * block_rows * COLUMNS)
-    lines = scratch(_SLICE // 4 * COLUMNS).view(np.uint32)
-    scales, centres = scratch(_SLICE // WIDTH * COLUMNS), scratch(groups * COLUMNS * form.biased)
+    lines, scales = scratch(_SLICE // 4 * COLUMNS), scratch(_SLICE // WIDTH * COLUMNS)
+    centres = scratch(groups * COLUMNS * form.biased)
 
-    def write_tile(row: int, rows: int, panel: int, tile: Any) -> None:
-        column = panel // parts * COLUMNS
-        columns, biases = min(COLUMNS, outputs - column), at(bias, panel * COLUMNS)
+    def slice_of(panel: int, start: int, stop: int) -> tuple[Any, Any]:
+        """Its lines and scales, as a tile reads them."""
+        values, own_factors = (
+            at(w, panel * panel_words),
+            at(factors, panel * factors.shape[1] * COLUMNS),
+        )
+        if not group:
+            return at(values, start * COLUMNS), own_factors
+        if not form.reach:
+            return at(values, start // 4 * COLUMNS), at(own_factors, start // group * COLUMNS)
+        expanded, own_centres = cast(at(lines, 0), np.uint32), at(centres, start // group * COLUMNS)
+        codes.expand(values, form, at(table, 0), start, stop, expanded)
+        own = own_factors, at(steps, panel * steps.shape[1] * COLUMNS)
+        codes.expand_scales(*own, form, start, stop, at(scales, 0), own_centres)
+        return expanded, at(scales, 0)
+
+    def write(row: int, rows: int, column: int, tile: Any) -> None:
+        columns = min(COLUMNS, outputs - column)
         for r in range(rows):
             own, start = at(tile, r * COLUMNS), (row + r) * outputs + column
-            for c in range(0, columns, WIDTH):
-                y = load(own, c) + load(biases, c)
-                if len(curve):
-                    y = _activate(y, at(curve, 0), len(curve))
+            for c in range(0, COLUMNS, WIDTH):
+                y = load(own, c)
                 if form.gated:
-                    y = y * (load(own, block_rows * COLUMNS + c) + load(biases, COLUMNS + c))
+                    y = y * load(own, block_rows * COLUMNS + c)
                 if len(residual):
                     y = y + load_until(at(residual, start), c, columns, 0.0)
                 store_until(at(out, start), c, columns, y)
@@ -139,50 +155,30 @@ def _multiply(
     def multiply_slice(top: int, panel: int, start: int, ahead: Any) -> None:
         """ahead: the weights that come next, which are fetched meanwhile."""
         stop, bottom = min(start + _SLICE, depth), min(top + block_rows, tokens)
-        part, first = panel % parts, (start // group if group else 0)
-        count, chunks = (stop - start) // max(group, 1), group // WIDTH
-        right = at(w, panel * panel_words + (start // 4 if group else start) * COLUMNS)
-        column_scales = at(factors, (panel * groups + first) * COLUMNS)
-        if form.reach:
-            right, column_scales = at(lines, 0), at(scales, 0)
-            codes.expand(at(w, panel * panel_words), form, at(table, 0), start, stop, right)
-            own = (
-                at(factors, panel * factors.shape[1] * COLUMNS),
-                at(steps, panel * steps.shape[1] * COLUMNS),
-            )
-            codes.expand_scales(
-                *own, form, start, stop, column_scales, at(centres, first * COLUMNS)
-            )
-        tiles = ceil_div(bottom - top, ROWS)
-        share = (
-            0
-            if tiles < 2
-            else ceil_div((stop - start) * panel_words // depth, tiles * WIDTH) * WIDTH
+        part, column = panel % parts, panel // parts * COLUMNS
+        right, right_scales = slice_of(panel, start, stop)
+        first, count = start // max(group, 1), (stop - start) // max(group, 1)
+        tiles, slice_lines = (
+            ceil_div(bottom - top, ROWS),
+            (stop - start) * panel_words // depth // WIDTH,
         )
-        ends = stop == depth and part == parts - 1
+        share = ceil_div(slice_lines, tiles) * WIDTH if tiles > 1 else 0
         for row in range(top, bottom, ROWS):
-            rows, tile = (
-                min(ROWS, tokens - row),
-                at(sums, (part * block_rows + row - top) * COLUMNS),
-            )
+            rows = min(ROWS, tokens - row)
+            tile = at(sums, (part * block_rows + row - top) * COLUMNS)
             for i in range(0, share, WIDTH):
                 simd.prefetch(ahead, i)
             ahead = at(ahead, share)
-            for r in range(rows if ends else 0):
-                for c in range(0, COLUMNS, WIDTH):
-                    place = (row + r) * outputs + panel // parts * COLUMNS + c
-                    simd.prefetch(at(out, 0), place)
+            for r in range(rows if stop == depth and part == parts - 1 else 0):
+                for c in range(column, column + COLUMNS, WIDTH):
+                    simd.prefetch_to_write(at(out, (row + r) * outputs), c)
                     if len(residual):
-                        simd.prefetch(at(residual, 0), place)
-            # The product in float32 or, after that in int8, what the codes' centres add.
-            a, stride, b, length = (
-                at(x, row * depth + start),
-                depth,
-                cast(right, np.float32),
-                stop - start,
-            )
+                        simd.prefetch(at(residual, (row + r) * outputs), c)
+
+            # In floats: the whole product or, after that in int8, what the codes' centres add.
+            a, b, stride = at(x, row * depth + start), cast(right, np.float32), depth
             if group:
-                values, row_scales, offsets, a = _rounded_row(rounded, form, row)
+                values, row_scales, offsets, a = rounded_row(row, 0)
                 left = (
                     at(values, start * ROWS),
                     at(row_scales, first * ROWS),
@@ -190,31 +186,37 @@ def _multiply(
                 )
                 int8_tile(
                     rows,
-                    left[0],
-                    left[1],
-                    left[2],
-                    cast(right, np.int8),
-                    column_scales,
+                    left,
+                    (cast(right, np.int8), right_scales),
                     count,
-                    chunks,
+                    group // WIDTH,
                     tile,
-                    start > 0,
+                    at(tile, 0) if start else at(_ZEROS, 0),
                 )
-                stride, b, length = groups, at(centres, 0), groups
+                b, stride = at(centres, 0), groups
             if not group or (form.biased and stop == depth):
-                adds = start > 0 or group > 0
+                length, adds = (groups if group else stop - start), start > 0 or group > 0
                 word_tile(rows, a, stride, b, COLUMNS, length, tile, COLUMNS, at(_ONES, 0), adds)
-            if ends:
-                write_tile(row, rows, panel - part, at(sums, (row - top) * COLUMNS))
+
+            if stop == depth:
+                _finish(
+                    tile,
+                    rows * COLUMNS,
+                    at(bias, panel * COLUMNS),
+                    at(curve, 0),
+                    0 if part else len(curve),
+                )
+                if part == parts - 1:
+                    write(row, rows, column, at(sums, (row - top) * COLUMNS))
 
     task -= first_stage
     while task < blocks * strips:
-        top, left = task // strips * block_rows, task % strips * strip_panels
-        right_end = min(left + strip_panels, len(w))
-        for panel in range(left, right_end):
+        top, first_panel = task // strips * block_rows, task % strips * parts
+        for panel in range(first_panel, first_panel + parts):
             for start in range(0, depth, _SLICE):
-                following = panel * panel_words + min(start + _SLICE, depth) * panel_words // depth
-                if following == right_end * panel_words:
+                stop = min(start + _SLICE, depth)
+                following = panel * panel_words + stop * panel_words // depth
+                if following == (first_panel + parts) * panel_words:
                     task = take_task(team) - first_stage
-                    following = task % strips * strip_panels * panel_words
+                    following = task % strips * parts * panel_words
                 multiply_slice(top, panel, start, at(w, following))

@@ -12,7 +12,7 @@ from mlx_batch.mlx_kernels.cpu.jit import (
     kernel,
     share,
 )
-from mlx_batch.mlx_kernels.cpu.simd import WIDTH, at, lane, load_until, store_until
+from mlx_batch.mlx_kernels.cpu.simd import WIDTH, at, head_at, lane, load_until, store_until
 from mlx_batch.mlx_kernels.ops import HostArray
 
 _LOG2_E = 1 / math.log(2)
@@ -47,10 +47,13 @@ def rotary(team: Team, x: HostArray, cos: HostArray, sin: HostArray, out: HostAr
     half = size // 2
     for token in share(team, tokens):
         for head in range(heads):
-            for i in range(half):
-                first, second = x[token, head, i], x[token, head, half + i]
-                out[token, head, i] = first * cos[token, i] - second * sin[token, i]
-                out[token, head, half + i] = second * cos[token, i] + first * sin[token, i]
+            source, target = head_at(x, token, head), head_at(out, token, head)
+            for i in range(0, half, WIDTH):
+                a, b = load_until(source, i, half, 0.0), load_until(at(source, half), i, half, 0.0)
+                c = load_until(at(cos, token * half), i, half, 0.0)
+                s = load_until(at(sin, token * half), i, half, 0.0)
+                store_until(target, i, half, a * c - b * s)
+                store_until(at(target, half), i, half, b * c + a * s)
 
 
 @kernel("f4[:, ::1], f4[::1]")

@@ -15,6 +15,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 from mlx_batch.mlx_kernels.cpu.isa import I8, I32, call, shuffle
 from mlx_batch.mlx_kernels.cpu.jit import Function, helper
+from mlx_batch.mlx_kernels.ops import HostArray
 
 WIDTH = 16
 F32 = ir.FloatType()
@@ -114,15 +115,18 @@ def item_bytes(_: Any, pointer: Any) -> Any:
     return types.intp(pointer), lambda *_: ir.IntType(64)(pointer.dtype.bitwidth // 8)
 
 
-@intrinsic
-def prefetch(_: Any, pointer: Any, index: Any) -> Any:
-    """Start to read a cache line. Any address will do."""
+def _prefetching(writes: bool) -> Function:
+    """A function that starts to fetch a cache line. Any address will do."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
         address = pointer_to(builder, args[0], args[1], I8)
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(int(writes)), I32(2), I32(1))
 
-    return types.void(pointer, types.intp), emit
+    function: Function = intrinsic(lambda _, base, index: (types.void(base, types.intp), emit))
+    return function
+
+
+prefetch, prefetch_to_write = _prefetching(False), _prefetching(True)
 
 
 @intrinsic
@@ -167,6 +171,26 @@ def store_rounded(_: Any, pointer: Any, index: Any, value: Any) -> Any:
         return rounded
 
     return vector(pointer, types.intp, vector), emit
+
+
+@intrinsic
+def store_in_words(_: Any, words: Any, place: Any, source: Any) -> Any:
+    """Put each of 16 values into a 32-bit word of its own, at `place` among the word's values."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        bits, zero = source.dtype.bitwidth, I32(0)
+        value = builder.load(
+            pointer_to(builder, args[2], zero, ir.VectorType(ir.IntType(bits), WIDTH)), align=1
+        )
+        address = pointer_to(builder, args[0], zero, INTS)
+        if bits < 32:
+            shift = broadcast(builder, builder.mul(args[1], I32(bits)), WIDTH)
+            others = builder.not_(builder.shl(INTS((1 << bits) - 1), shift))
+            others = builder.and_(builder.load(address, align=4), others)
+            value = builder.or_(others, builder.shl(builder.zext(value, INTS), shift))
+        builder.store(value, address, align=4)
+
+    return types.void(words, types.int32, source), emit
 
 
 @intrinsic
@@ -298,3 +322,13 @@ def store_until(pointer: Any, index: int, stop: int, value: Any) -> None:
     else:
         for i in range(stop - index):
             pointer[index + i] = lane(value, i)
+
+
+def with_whole_heads(x: HostArray) -> HostArray:
+    """Floats [tokens, heads, size], in which each head is contiguous."""
+    return x if x.strides[2] == 4 else x.copy()
+
+
+@helper
+def head_at(x: HostArray, token: int, head: int) -> Any:
+    return at(x, (token * x.strides[0] + head * x.strides[1]) >> 2)

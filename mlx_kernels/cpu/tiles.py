@@ -59,12 +59,10 @@ def _widened(builder: ir.IRBuilder, sums: ir.Value) -> ir.Value:
 
 
 def _emit_int8(builder: ir.IRBuilder, rows: int, *args: ir.Value) -> None:
-    x, x_scales, x_offsets, w, w_scales, groups, chunks, out, accumulate = args
+    (x, x_scales, x_offsets), (w, w_scales) = (cgutils.unpack_tuple(builder, a) for a in args[:2])
+    groups, chunks, out, first_sums = args[2:]
     cells = [(r, v) for r in range(rows) for v in range(_VECTORS)]
     sums = {cell: cgutils.alloca_once(builder, _SUMS) for cell in cells}
-    with builder.if_then(builder.not_(accumulate)):
-        for r, v in cells:
-            _store(builder, out, r * COLUMNS + v * _LANES, _FLOATS(0.0))
 
     with cgutils.for_range(builder, groups) as group:
         offsets = _step(builder, x_offsets, group.index, ROWS)
@@ -90,6 +88,7 @@ def _emit_int8(builder: ir.IRBuilder, rows: int, *args: ir.Value) -> None:
         # The float sums live in `out`: the integer ones leave no registers for them. Without the
         # barrier, LLVM would keep a second copy on the stack.
         builder.fence("seq_cst", "singlethread")
+        so_far = builder.select(builder.icmp_signed("==", group.index, _INDEX(0)), first_sums, out)
         row_scales = _step(builder, x_scales, group.index, ROWS)
         column_scales = _step(builder, w_scales, group.index, COLUMNS)
         by_column = [_load(builder, column_scales, v * _LANES, _FLOATS) for v in range(_VECTORS)]
@@ -98,32 +97,21 @@ def _emit_int8(builder: ir.IRBuilder, rows: int, *args: ir.Value) -> None:
             for v in range(_VECTORS):
                 value = builder.sitofp(_widened(builder, builder.load(sums[r, v])), _FLOATS)
                 index = r * COLUMNS + v * _LANES
-                before = _load(builder, out, index, _FLOATS)
+                before = _load(builder, so_far, index, _FLOATS)
                 after = multiply_add(builder, builder.fmul(value, by_column[v]), by_row, before)
                 _store(builder, out, index, after)
 
 
 @intrinsic
 def int8_tile(
-    _: Any,
-    rows: Any,
-    x: Any,
-    x_scales: Any,
-    x_offsets: Any,
-    w: Any,
-    w_scales: Any,
-    groups: Any,
-    chunks: Any,
-    out: Any,
-    accumulate: Any,
+    _: Any, rows: Any, x: Any, w: Any, groups: Any, chunks: Any, out: Any, before: Any
 ) -> Any:
-    """out[rows, COLUMNS] = x @ w.T, plus `out` if `accumulate`, for one panel of each.
+    """out[rows, COLUMNS] = before + x @ w.T, over `groups` groups of `chunks` chunks of 16.
 
-    The depth is `groups` groups of `chunks` chunks of 16.
+    x: a panel's values, scales and offsets, as `quantise.py` has them. w: its values and scales.
     """
-    size, flag = types.intp, types.boolean
-    signature = types.void(size, x, x_scales, x_offsets, w, w_scales, size, size, out, flag)
-    return signature, _for_each_height(_emit_int8)
+    size = types.intp
+    return types.void(size, x, w, size, size, out, before), _for_each_height(_emit_int8)
 
 
 def _add_words(bits: int, builder: ir.IRBuilder, sums: ir.Value, *words: ir.Value) -> ir.Value:

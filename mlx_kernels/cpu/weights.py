@@ -13,8 +13,8 @@ import numpy as np
 from mlx_batch.mlx_kernels.cpu import codes, quantise
 from mlx_batch.mlx_kernels.cpu.isa import FORM
 from mlx_batch.mlx_kernels.cpu.jit import (
+    Arena,
     Team,
-    aligned_zeros,
     ceil_div,
     helper,
     kernel,
@@ -71,7 +71,13 @@ def read_form(n: HostArray) -> Form:
 
 
 def pack(
-    weight: Matrix, bias: HostArray | None, rounding: Rounding, threads: int, *, gated: bool
+    weight: Matrix,
+    bias: HostArray | None,
+    rounding: Rounding,
+    threads: int,
+    arena: Arena,
+    *,
+    gated: bool,
 ) -> Weights:
     parts, inputs = (2 if gated else 1), weight.shape[1]
     outputs = len(weight) // parts
@@ -93,7 +99,7 @@ def pack(
     whole: list[HostArray] = []
     for panels in in_pieces(len(order), COLUMNS * inputs // 4):
         piece = _panels(weight[order[panels].ravel()], form, threads)
-        whole = whole or [aligned_zeros((len(order), *a.shape[1:]), a.dtype.type) for a in piece]
+        whole = whole or [arena.zeros((len(order), *a.shape[1:]), a.dtype) for a in piece]
         for array, part in zip(whole, piece, strict=True):
             array[panels] = part
     values, factors, steps = whole
