@@ -20,6 +20,11 @@ def cpu_bits(stored: Format | None, group: int) -> float:
     return coding.bits / coding.unit + (1 + coding.biased) * (32 / coding.block + steps)
 
 
+def cpu_cache_bytes(head_size: int, *, exact: bool) -> int:
+    """A key and a value, each padded to whole vectors and with two floats of notes."""
+    return 2 * (-(-head_size // 16) * 16 * (4 if exact else 2) + 8)
+
+
 def mlx_bits(stored: Format | None, float_bits: int, *, widen: bool, blocks: bool = False) -> float:
     """blocks: there are custom kernels that read GGUF's own."""
     if stored and blocks and stored.name in BLOCK_TYPES:

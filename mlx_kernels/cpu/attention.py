@@ -233,8 +233,8 @@ def _attend(
             1 / value_scale if value_scale > 0 else 0,
         )
         line = at(values, (page * PAGE_TOKENS + offset - offset % per_word) * padded)
-        for i in range(0, padded, WIDTH):
-            simd.store_in_words(at(line, i * per_word), offset % per_word, at(rounded, i))
+        for i in range(padded):  # Never whole words: another thread may be storing the next token.
+            line[i * per_word + offset % per_word] = rounded[i]
 
     def attend_page(rows: int, page: int, key: int, count: int) -> None:
         """count: its keys that have been stored."""

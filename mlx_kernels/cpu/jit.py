@@ -27,6 +27,7 @@ Team = tuple[int, int, HostArray]  # This thread's number, how many there are, a
 _TAKEN, _DONE = 0, 8  # The counters, a cache line apart.
 
 _ARENA_BYTES = 256 << 20
+_give_way = types.ExternalFunction("sched_yield", types.int32())
 _I64 = ir.IntType(64)
 
 log = logging.getLogger(__name__)
@@ -118,7 +119,7 @@ def await_done(team: Team, count: int) -> None:
     Call it only after taking a later task than all those. Each is then in a running thread's hands.
     """
     while _done(team) < count:
-        pass
+        _give_way()  # To that thread, if there are too few cores.
 
 
 @helper

@@ -174,26 +174,6 @@ def store_rounded(_: Any, pointer: Any, index: Any, value: Any) -> Any:
 
 
 @intrinsic
-def store_in_words(_: Any, words: Any, place: Any, source: Any) -> Any:
-    """Put each of 16 values into a 32-bit word of its own, at `place` among the word's values."""
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        bits, zero = source.dtype.bitwidth, I32(0)
-        value = builder.load(
-            pointer_to(builder, args[2], zero, ir.VectorType(ir.IntType(bits), WIDTH)), align=1
-        )
-        address = pointer_to(builder, args[0], zero, INTS)
-        if bits < 32:
-            shift = broadcast(builder, builder.mul(args[1], I32(bits)), WIDTH)
-            others = builder.not_(builder.shl(INTS((1 << bits) - 1), shift))
-            others = builder.and_(builder.load(address, align=4), others)
-            value = builder.or_(others, builder.shl(builder.zext(value, INTS), shift))
-        builder.store(value, address, align=4)
-
-    return types.void(words, types.int32, source), emit
-
-
-@intrinsic
 def within(_: Any, value: Any, start: Any, stop: Any) -> Any:
     """Minus infinity in the lanes outside range(start, stop)."""
 

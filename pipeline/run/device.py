@@ -53,6 +53,16 @@ class Device:
         group = FORM.coarse_group if vision else FORM.fine_group
         return 32 if self.exact else sizes.cpu_bits(stored, group)
 
+    def looks_up_in_weights(self, stored: Format | None) -> bool:
+        """Whether an embedding table is held as a linear layer's weights are."""
+        return self.on_mlx or bool(not self.exact and sizes.cpu_coding(stored))
+
+    def cache_bytes(self, head_size: int) -> int:
+        """For one head's key and value."""
+        if self.on_mlx:
+            return 2 * head_size * self.bytes_per_activation
+        return sizes.cpu_cache_bytes(head_size, exact=self.exact)
+
     @property
     def bytes_per_activation(self) -> int:
         return 2 if self.arithmetic == "bfloat16" else 4

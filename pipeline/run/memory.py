@@ -40,7 +40,7 @@ def weight_bytes(checkpoint: Checkpoint, model: Architecture, device: Device) ->
     for name, count, stored in _matrices(checkpoint, model):
         vision = bool(_VISION_NAME.search(name))
         as_linear = device.weight_bits(stored, vision=vision)
-        if _TABLE_NAME.search(name) and not device.on_mlx:  # Kept as stored, for look-ups.
+        if _TABLE_NAME.search(name) and not device.looks_up_in_weights(stored):  # Kept as stored.
             bits += count * ((stored.stored_bits if stored else 16) + as_linear * model.text.tied)
         elif not (vision and not model.vision) and not ("lm_head" in name and model.text.tied):
             bits += count * as_linear
@@ -79,7 +79,7 @@ def plan_memory(
 ) -> Memory:
     """`model.vision` is None if the job has no images."""
     text, weights = model.text, weight_bytes(checkpoint, model, device)
-    layer_bytes = 2 * PAGE_TOKENS * text.kv_heads * text.head_size * device.bytes_per_activation
+    layer_bytes = PAGE_TOKENS * text.kv_heads * device.cache_bytes(text.head_size)
     piece = min(engine.n_batch, engine.n_ubatch) + (
         model.vision.two_way_tokens if model.vision else 0
     )
