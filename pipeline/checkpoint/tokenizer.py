@@ -43,6 +43,8 @@ class Tokenizer:
         self._inner.add_special_tokens(list(map(_before_normalising, tokens)))
         self._control |= {self.encode(t.content)[0]: t.content for t in tokens}
         self.control_ids = frozenset(self._control)
+        highest_added = max(self._inner.get_added_tokens_decoder(), default=-1)
+        self.size: int = max(self._inner.get_vocab_size(False), highest_added + 1)  # Past any id.
         spellings = self._control.values()
         # The first test alone is quick, where there are hundreds of control tokens.
         firsts = {re.escape(text[0]) for text in spellings}
@@ -98,12 +100,6 @@ class Tokenizer:
     def token_id(self, token: str) -> int | None:
         index: int | None = self._inner.token_to_id(token)
         return index
-
-    @cached_property
-    def size(self) -> int:
-        """One past the highest id."""
-        added = self._inner.get_added_tokens_decoder()
-        return int(max(self._inner.get_vocab_size(False), max(added, default=-1) + 1))
 
     @cached_property
     def pieces(self) -> list[str]:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from mlx_batch.pipeline.text import read_text
 # Between two tokens of JSON: a space, or one line's break and its indent. So none can stall there.
 _WHITE_SPACE = r"\x20|\x0A[\x20\x09]{0,16}"
 _BANS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
+_vocabularies = WeakKeyDictionary[Tokenizer, dict[frozenset[int], Any]]()
 
 
 def read_schema(given: str | dict[str, Any]) -> dict[str, Any]:
@@ -50,13 +52,22 @@ class Cursor:
         return bool(self._matcher.is_stopped())
 
 
+def _vocabulary(tokenizer: Tokenizer, ends: frozenset[int]) -> Any:
+    """A large one takes seconds to build, so a sweep's configs share it."""
+    from llguidance import LLTokenizer
+
+    if ends not in (built := _vocabularies.setdefault(tokenizer, {})):
+        built[ends] = LLTokenizer(tokenizer.as_json(), tokenizer.size, sorted(ends) or None)
+    return built[ends]
+
+
 class Grammar:
     def __init__(self, schema: dict[str, Any], tokenizer: Tokenizer, ends: Collection[int]) -> None:
-        from llguidance import LLMatcher, LLTokenizer  # Most runs have no use for it.
+        from llguidance import LLMatcher  # Most runs have no use for it.
 
         self.schema = schema
         try:
-            vocabulary = LLTokenizer(tokenizer.as_json(), tokenizer.size, sorted(ends) or None)
+            vocabulary = _vocabulary(tokenizer, frozenset(ends))
             source = LLMatcher.grammar_from_json_schema(
                 json.dumps(schema), overrides={"whitespace_pattern": _WHITE_SPACE, "lenient": False}
             )

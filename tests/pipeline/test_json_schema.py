@@ -7,6 +7,7 @@ import jsonschema
 import pytest
 
 from mlx_batch.pipeline.errors import UsageError
+from tests.pictures import png
 
 BOX = {
     "type": "array",
@@ -78,3 +79,9 @@ def test_a_file_the_command_line_and_any_batch_agree(answers):
 def test_a_schema_that_cannot_be_kept_is_refused(answers, schema, message):
     with pytest.raises(UsageError, match=message):
         answers(ROWS, {"generation.json_schema": schema})
+
+
+def test_with_an_image_token_that_the_gguf_vocabulary_lacks(answers, converted):
+    rows, model = {"prompt": ["Hi"], "image": [png()]}, {"model.path": converted("gemma3-gguf")}
+    [row] = answers(rows, model, {"generation.json_schema": BOX}, LONG)
+    jsonschema.validate(json.loads(row["text"]), BOX)
