@@ -78,9 +78,12 @@ class _Export:
             log.warning("Row %d (%.100s) is left out: %s", row["row"], row["id"], reason)
 
     def json_lines(self) -> Iterator[str]:
-        return (
-            json.dumps(_plain(row), ensure_ascii=False, default=str) + "\n" for row in self._rows()
-        )
+        encoder = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_as_text)
+        for row in self._rows():
+            try:
+                yield encoder.encode(row) + "\n"
+            except ValueError:
+                yield encoder.encode(_finite(row)) + "\n"
 
     def coco(self) -> Iterator[str]:
         yield "["
@@ -155,14 +158,16 @@ def _caption_name(row: Row, column: str | None) -> PurePosixPath:
     return PurePosixPath(path.name) if path.is_absolute() or ".." in path.parts else path
 
 
-def _plain(value: Any) -> Any:
-    """JSON has no bytes and no NaN."""
+def _as_text(value: object) -> str:
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
     if isinstance(value, dict):
-        return {key: _plain(each) for key, each in value.items()}
+        return {key: _finite(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    if isinstance(value, bytes):
-        return base64.b64encode(value).decode()
+        return list(map(_finite, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -96,24 +97,33 @@ def write_run(folder: Path, rows: int) -> list[str]:
 
 
 def lines(folder: Path, rows: int) -> Iterator[Line]:
-    def timed(what: str, *arguments: object) -> Line:
+    """Each command uses one core, so two run at a time."""
+    job, run = write_run(folder, rows), folder / "run"
+
+    def timed(what: str, *arguments: object, rows: int = rows) -> Line:
         return process(COMMAND, *arguments).line(f"{what}, {rows:,} rows")
 
-    job, run = write_run(folder, rows), folder / "run"
-    yield timed("`plan`: ground, with three phrases", "plan", *job)
-    yield timed("`score`: ground", "score", run)
-    write_captions(answers := folder / "answers.parquet", rows)
-    yield timed("`score`: captions, 5 references each", "score", answers, "job.truth=captions")
-    own_prompts = "job=generate", f"input.path={answers}", "prompt.text={{ text }}"
-    cost = process(COMMAND, "plan", *own_prompts, f"input.limit={rows // 10}")
-    yield cost.line(f"`plan`: every prompt different, {rows // 10:,} rows")
-    write_detections(answers, rows)
-    yield timed("`score`: detect, 2 boxes each", "score", answers, *DETECT)
-    yield timed("`report`: ground", "report", run)
-    yield timed("`export`: JSON Lines", "export", run)
+    def on_the_run() -> Iterator[Line]:
+        yield timed("`plan`: ground, with three phrases", "plan", *job)
+        yield timed("`score`: ground", "score", run)
+        yield timed("`report`: ground", "report", run)
+        last = max((run / "results").iterdir())
+        pq.write_table(pq.read_table(last)[:-8], last)
+        for left in 8, 0:
+            yield timed(f"Resuming with {left} left, scores and report included", "run", *job)
+            assert json.loads((run / "metrics.json").read_text())["resumed_rows"] == rows - left
 
-    last = max((run / "results").iterdir())
-    pq.write_table(pq.read_table(last)[:-8], last)
-    for left in 8, 0:
-        yield timed(f"Resuming with {left} left, scores and report included", "run", *job)
-        assert json.loads((run / "metrics.json").read_text())["resumed_rows"] == rows - left
+    def on_other_answers() -> Iterator[Line]:
+        yield timed("`export`: ground, as JSON Lines", "export", folder / "copy")
+        write_captions(answers := folder / "answers.parquet", rows)
+        yield timed("`score`: captions, 5 references each", "score", answers, "job.truth=captions")
+        own = "job=generate", f"input.path={answers}", "prompt.text={{ text }}"
+        few = rows // 10
+        yield timed("`plan`: every prompt different", "plan", *own, f"input.limit={few}", rows=few)
+        write_detections(answers, rows)
+        yield timed("`score`: detect, 2 boxes each", "score", answers, *DETECT)
+
+    shutil.copytree(run, folder / "copy")
+    with ThreadPoolExecutor(2) as pool:
+        for found in pool.map(list, [on_the_run(), on_other_answers()]):
+            yield from found
