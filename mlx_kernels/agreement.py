@@ -90,7 +90,8 @@ def _rotary(shape: Heads, ops: Ops) -> list[Array]:
 def _paged_attention(shape: Heads, ops: Ops) -> list[Array]:
     """Three rows on shuffled pages: their prompts, then answers, then answers under a window."""
     tables = np.random.default_rng(0).permutation(9).astype(np.int32).reshape(3, 3)
-    cache, done, found = ops.kv_cache(9, shape.kv_heads, shape.size), np.zeros(3, int), []
+    cache, done = ops.kv_cache(9, shape.kv_heads, shape.size), np.zeros(3, int)
+    found: list[Array] = []
     for counts, window in ([3, 64, 130], 1000), ([1, 1, 1], 1000), ([1, 1, 1], 50):
         rows = np.repeat(np.arange(3), counts)
         keys = np.concatenate([np.arange(a, a + n) for a, n in zip(done, counts, strict=True)])

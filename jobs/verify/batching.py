@@ -99,7 +99,8 @@ class Trials:
                 self._encoded[id(pixels)] = encoder(pixels)
             return self._encoded[id(pixels)]
 
-        engine, found = setup.new_engine((decoder, encode)), {}
+        engine = setup.new_engine((decoder, encode))
+        found: dict[RowKey, Answer] = {}
         began = time.perf_counter()
         for row in rows:
             if setup.limits.fits(row.most_tokens):
@@ -117,9 +118,7 @@ def _rows(setup: Setup, source: Source) -> list[Request]:
     if not rows:
         raise UsageError("None of the input's first rows can run. `mlx-batch plan` says why.")
     text, first_free = setup.architecture.text, rows[-1].key.row + 1
-    windows = [
-        kind.window + 200 for kind in text.kinds if 0 < (kind.window or 0) <= _LONGEST_WINDOW
-    ]
+    windows = [k.window + 200 for k in text.kinds if k.window and k.window <= _LONGEST_WINDOW]
     for row, tokens in enumerate([*_TEXT_TOKENS, *windows], first_free):
         if not misfit(setup, tokens):
             ids = np.random.default_rng(row).integers(text.vocab_size, size=tokens, dtype=np.int32)

@@ -168,7 +168,9 @@ class MlxOps:
         return paging.Cache(pages * PAGE_TOKENS, keys, values)
 
     def attention_plan(self, layout: AttentionLayout) -> paging.Plan:
-        return paging.plan(layout, strict=self._strict)
+        # A custom kernel sums in one order whatever the shapes. MLX's own operations do not.
+        rows = self.tile_rows if self.kernels_ran.get("paged_decode") == "definition" else None
+        return paging.plan(layout, strict=self._strict, decode_rows=rows)
 
     def paged_attention(
         self,

@@ -68,7 +68,7 @@ class InBlocks:
         if tile_rows is None and len(x) <= _FEW_TOKENS:
             return self.kernels.block_product(x, self.blocks)
         outputs, inputs = self.blocks.shape
-        parts = []
+        parts: list[mx.array] = []
         for start in range(0, outputs, step := max(1, _MOST_FLOATS // inputs)):
             # The floats are not made before x is, or every layer's would exist together.
             data = mx.depends(self.blocks.data[start : start + step], parts[-1:] or [x])

@@ -14,6 +14,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_batch.mlx_kernels.definition.attention import attend
+from mlx_batch.mlx_kernels.definition.decoding import Decoding, plan_decoding
 from mlx_batch.mlx_kernels.gpu.kernels import Kernels
 from mlx_batch.mlx_kernels.ops import PAGE_TOKENS, AttentionLayout
 
@@ -52,28 +53,19 @@ class _Segment(NamedTuple):
 class Plan:
     slots: mx.array  # [tokens]
     slots_needed: int
-    decoding: tuple[mx.array, mx.array, mx.array] | None  # Page tables, key starts and key stops.
+    answers: Decoding | None
     prompts: list[_Segment]
 
 
-def plan(layout: AttentionLayout, *, strict: bool) -> Plan:
+def plan(layout: AttentionLayout, *, strict: bool, decode_rows: int | None) -> Plan:
+    """decode_rows: see `plan_decoding`."""
     segments = range(layout.decoding, len(layout.page_tables))
     return Plan(
         mx.array(layout.slots),
         int(layout.slots.max()) + 1,
-        _decoding(layout) if layout.decoding else None,
+        plan_decoding(layout, decode_rows) if layout.decoding else None,
         [_segment(layout, index, strict) for index in segments],
     )
-
-
-def _decoding(layout: AttentionLayout) -> tuple[mx.array, mx.array, mx.array]:
-    """Keys are numbered from each row's first page that is still in its window."""
-    starts, stops = layout.key_starts[: layout.decoding], layout.key_stops[: layout.decoding]
-    first, last = starts // PAGE_TOKENS, (stops - 1) // PAGE_TOKENS
-    pages = np.minimum(first[:, None] + np.arange((last - first).max() + 1), last[:, None])
-    tables = np.take_along_axis(layout.page_tables[: layout.decoding], pages, axis=1)
-    skipped = first * PAGE_TOKENS
-    return mx.array(tables), mx.array(starts - skipped), mx.array(stops - skipped)
 
 
 def _segment(layout: AttentionLayout, index: int, strict: bool) -> _Segment:
@@ -110,7 +102,7 @@ def _position(layout: AttentionLayout, segment: int) -> int:
     """Of a segment's first token in its row, from where its page is in the table."""
     page, offset = divmod(int(layout.slots[layout.segment_bounds[segment]]), PAGE_TOKENS)
     seen = int(layout.key_starts[layout.segment_bounds[segment]]) // PAGE_TOKENS
-    return layout.page_tables[segment].tolist().index(page, seen) * PAGE_TOKENS + offset
+    return int(layout.page_tables[segment].tolist().index(page, seen)) * PAGE_TOKENS + offset
 
 
 def _rounded(keys: int) -> int:
@@ -133,11 +125,8 @@ def paged_attention(
     cache.reserve(plan.slots_needed)
     cache.keys[plan.slots] = k[:tokens]
     cache.values[plan.slots] = v[:tokens]
-    if plan.decoding:
-        own = q[: len(plan.decoding[0])]
-        parts.append(
-            kernels.paged_decode(own, cache.keys, cache.values, *plan.decoding, scale, cap)
-        )
+    if plan.answers:
+        parts.append(plan.answers.attend(q, cache.keys, cache.values, scale, cap, kernels))
     for key_slots, blocks in plan.prompts:
         keys, values = cache.keys[key_slots], cache.values[key_slots]
         for block in blocks:

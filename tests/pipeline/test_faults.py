@@ -1,11 +1,9 @@
 """Four faults of other engines, each run from the preset that has its reporter's settings."""
 
 import json
-import sys
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from mlx_batch.pipeline.run import worker
@@ -31,11 +29,9 @@ def preset(command, converted):
     return run
 
 
-def check_same(row, other, kernels):
+def check_same(row, other):
     assert row["token_ids"] == other["token_ids"]
-    exact = kernels == "auto" and sys.platform == "linux"
-    tolerance = 0 if exact else 1e-4
-    np.testing.assert_allclose(row["token_logprobs"], other["token_logprobs"], 0, tolerance)
+    assert row["token_logprobs"] == other["token_logprobs"]
 
 
 @KERNELS
@@ -47,7 +43,7 @@ def test_any_number_of_images_under_a_sliding_window(preset, kernels):
         job = "many_images", "gemma3-q8_0", rows, f"engine.kernels={kernels}", "engine.n_ubatch=64"
         [window], _, metrics = preset(*job)
         [full], _, full_metrics = preset(*job, "engine.swa=full")
-        check_same(window, full, kernels)
+        check_same(window, full)
         # Of seven layers, one keeps everything.
         peaks[count] = metrics["kv_peak_bytes"] - full_metrics["kv_peak_bytes"] // 7
     assert 0 < peaks[100] <= peaks[11] < full_metrics["kv_peak_bytes"] / 10
@@ -66,7 +62,7 @@ def test_a_large_image_is_the_same_however_it_is_split(preset, kernels):
             found, *_ = preset(
                 *job, columns, f"engine.kernels={kernels}", f"engine.n_ubatch={size}"
             )
-            check_same(found[0], expected, kernels)
+            check_same(found[0], expected)
 
 
 @pytest.mark.parametrize("free_bytes", [2**33, 3_000_000])

@@ -1,14 +1,12 @@
-"""With the CPU kernels, nothing about batching changes one bit of an answer."""
+"""On the usual device, nothing about batching changes one bit of an answer."""
 
 import random
-import sys
 from functools import partial
 
 import pytest
 
 from tests.pictures import png
 
-pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="macOS has no CPU kernels.")
 LONG = "the same long beginning, " * 8
 ROWS = [
     ([png(0)], "What is this?"),

@@ -9,6 +9,7 @@ import mlx.core as mx
 import pytest
 
 from mlx_batch.mlx_kernels.definition import paging
+from mlx_batch.mlx_kernels.gpu import attention
 from mlx_batch.pipeline.sampler.chain import Sampler
 from tests.pipeline.test_invariance import ALONE, COLUMNS, SAMPLED
 
@@ -24,9 +25,9 @@ JOB = *SAMPLED, "generation.max_tokens=12"
 def rounding_by_shape(monkeypatch, as_gpu):
     """As on a GPU, but far more so: MLX's products and attention round as their shapes say."""
 
-    def sensitive(function):
+    def sensitive(function, ignored=()):
         def call(*arguments, **options):
-            shapes = [each.shape for each in arguments if isinstance(each, mx.array)]
+            shapes = [getattr(a, "shape", 0) for i, a in enumerate(arguments) if i not in ignored]
             y = function(*arguments, **options)
             factor = 1 + zlib.crc32(repr(shapes).encode()) % 1000 * 1e-6
             by_place = mx.arange(len(y))[:, None] * 1e-6 if function is attend else 0
@@ -36,6 +37,8 @@ def rounding_by_shape(monkeypatch, as_gpu):
 
     attend = paging.attend
     monkeypatch.setattr(paging, "attend", sensitive(attend))
+    decode = sensitive(attention.paged_decode, ignored=(1, 2))  # It only gathers from the cache.
+    monkeypatch.setattr(attention, "paged_decode", decode)
     for name in "matmul", "addmm", "quantized_matmul", "logsumexp":
         monkeypatch.setattr(mx, name, sensitive(getattr(mx, name)))
     as_gpu(arithmetic="float32")
@@ -67,9 +70,9 @@ def test_without_strict_it_does_not(answers, rounding_by_shape):
 
 
 def test_a_prompt_in_single_tokens_under_a_window_and_a_cap(answers, rounding_by_shape):
-    job = partial(answers, {"prompt": ["word " * 45]}, family="gemma2")
+    job = partial(answers, {"prompt": ["word " * 27]}, family="gemma2")
     [expected] = job()
-    assert expected["prompt_tokens"] > 160
+    assert expected["prompt_tokens"] > 150
     assert job("engine.n_ubatch=1") == [expected]
 
 
