@@ -17,11 +17,10 @@ from mlx_batch.mlx_kernels.cpu.isa import FORM
 from mlx_batch.mlx_kernels.cpu.jit import (
     Team,
     aligned_zeros,
-    await_done,
     ceil_div,
+    end_first_stage,
     helper,
     kernel,
-    mark_done,
     scratch,
     take_task,
 )
@@ -29,8 +28,8 @@ from mlx_batch.mlx_kernels.cpu.simd import WIDTH, at, cast, head_at, lane, load,
 from mlx_batch.mlx_kernels.cpu.tiles import COLUMNS, ROWS, narrow_word_tile, word_tile
 from mlx_batch.mlx_kernels.ops import PAGE_TOKENS, AttentionLayout, HostArray
 
-# AVX2 has no quick way to sum bytes' products in 32 bits.
-TEXT_TYPE, IMAGE_TYPE = np.int16, (np.int16 if FORM.narrow_sums else np.int8)
+# For text and for images, in int8 arithmetic. AVX2 is no quicker with bytes, in 32-bit sums.
+TYPES: tuple[type, type] = np.int16, (np.int16 if FORM.narrow_sums else np.int8)
 Rows = tuple[Any, int]  # A pointer to a matrix, and its row stride in words.
 _BLOCK_QUERIES = 30  # Queries that read each page while it is in the L1 cache.
 _STORED_AT_ONCE = 16
@@ -75,7 +74,7 @@ def attend(
     out = np.empty(q.shape, np.float32)
     places = layout.slots, layout.segment_bounds, layout.page_tables
     keys_seen, in_base_2 = (layout.key_starts, layout.key_stops), (scale / _LN2, cap / _LN2)
-    _KERNELS[cache.keys.itemsize](threads, q, k, v, *cache, *places, *keys_seen, *in_base_2, out)
+    KERNELS[cache.keys.dtype.type](threads, q, k, v, *cache, *places, *keys_seen, *in_base_2, out)
     return out.reshape(len(q), -1)
 
 
@@ -290,8 +289,8 @@ def _attend(
         for r in range(rows):
             token, q_head = first + r // group, head * group + r % group
             for i in range(0, size, WIDTH):
-                # These may well be this thread's next queries.
-                simd.prefetch(head_at(q, token + team[1] * block_tokens, q_head), i)
+                # This thread's next queries, most likely.
+                simd.prefetch(head_at(q, token + block_tokens, q_head), i)
                 simd.prefetch_to_write(head_at(out, token, q_head), i)
             starts[r], stops[r], bases[r] = key_starts[token], key_stops[token], _FLOOR
             start, stop = min(start, key_starts[token]), max(stop, key_stops[token])
@@ -324,8 +323,9 @@ def _attend(
                     result, i, size, mean + load(at(centres, (kv_heads + head) * padded), i)
                 )
 
-    task, number = take_task(team), ceil_div(tokens, _STORED_AT_ONCE)
-    while task < number:
+    count = ceil_div(tokens, _STORED_AT_ONCE)
+    task, done = take_task(team, 0, count), 0
+    while task >= 0:
         first = task * _STORED_AT_ONCE
         for token in range(first, min(first + _STORED_AT_ONCE, tokens)):
             for head in range(kv_heads):
@@ -333,20 +333,23 @@ def _attend(
                     simd.prefetch(head_at(k, token + 1, head), i)
                     simd.prefetch(head_at(v, token + 1, head), i)
                 store_head(token, head)
-        mark_done(team)
-        task = take_task(team)
-    await_done(team, number)
+        task, done = take_task(team, 0, count), done + 1
+    end_first_stage(team, done, count)
 
-    # Every thread walks the same list of blocks, and does those whose number it has taken.
+    tasks = np.zeros(len(bounds), np.int64)  # Before each segment.
     for segment in range(len(bounds) - 1):
-        for head in range(kv_heads):
-            for first in range(bounds[segment], bounds[segment + 1], block_tokens):
-                if number == task:
-                    attend_block(
-                        segment, head, first, min(first + block_tokens, bounds[segment + 1])
-                    )
-                    task = take_task(team)
-                number += 1
+        blocks = ceil_div(bounds[segment + 1] - bounds[segment], block_tokens)
+        tasks[segment + 1] = tasks[segment] + kv_heads * blocks
+    task, segment = take_task(team, 1, tasks[-1]), 0
+    while task >= 0:
+        while not tasks[segment] <= task < tasks[segment + 1]:
+            segment = (segment + 1) % (len(bounds) - 1)
+        head, block = divmod(
+            task - tasks[segment], (tasks[segment + 1] - tasks[segment]) // kv_heads
+        )
+        first = bounds[segment] + block * block_tokens
+        attend_block(segment, head, first, min(first + block_tokens, bounds[segment + 1]))
+        task = take_task(team, 1, tasks[-1])
 
 
-_KERNELS = {int(dtype[1]): kernel(_signature(dtype))(_attend) for dtype in ("i1", "i2", "f4")}
+KERNELS = {dtype: kernel(_signature(dtype.__name__))(_attend) for dtype in (*TYPES, np.float32)}

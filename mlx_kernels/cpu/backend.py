@@ -30,6 +30,16 @@ class CpuOps:
         self.int8, self.threads = int8, threads
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
         self._arena = Arena()
+        self._text_type, self._image_type = attention.TYPES if int8 else (np.float32, np.float32)
+        each_step = (
+            linear.multiply,
+            rowwise.norm,
+            rowwise.rotary,
+            rowwise.top_k,
+            rowwise.log_sum_exp,
+        )
+        for kernel in *each_step, attention.KERNELS[self._text_type]:
+            kernel.load()
         self._scratch: dict[tuple[int, int], attention.Cache] = {}
 
     @property
@@ -37,6 +47,7 @@ class CpuOps:
         return {}
 
     def for_images(self) -> "CpuOps":
+        attention.KERNELS[self._image_type].load()
         return self
 
     def array(self, values: HostArray) -> HostArray:
@@ -109,9 +120,7 @@ class CpuOps:
         return out
 
     def kv_cache(self, pages: int, kv_heads: int, head_size: int) -> attention.Cache:
-        return attention.new_cache(
-            pages, kv_heads, head_size, attention.TEXT_TYPE if self.int8 else np.float32
-        )
+        return attention.new_cache(pages, kv_heads, head_size, self._text_type)
 
     def attention_plan(self, layout: AttentionLayout) -> AttentionLayout:
         return layout
@@ -133,8 +142,9 @@ class CpuOps:
         pages = ceil_div(tokens, PAGE_TOKENS)
         cache = self._scratch.get((heads, size))
         if cache is None or len(cache.keys) < pages:
-            dtype = attention.IMAGE_TYPE if self.int8 else np.float32
-            cache = self._scratch[heads, size] = attention.new_cache(pages, heads, size, dtype)
+            cache = self._scratch[heads, size] = attention.new_cache(
+                pages, heads, size, self._image_type
+            )
         # What all keys have in common can be most of each. A sample will do.
         cache.centres[..., :size] = k[::_SAMPLED].mean(axis=0), v[::_SAMPLED].mean(axis=0)
         layout = AttentionLayout(

@@ -15,15 +15,15 @@ from numba.extending import intrinsic
 
 from mlx_batch.mlx_kernels.cpu import simd
 from mlx_batch.mlx_kernels.cpu.isa import I8, I32, shuffle
-from mlx_batch.mlx_kernels.cpu.jit import Team, helper, kernel, share
+from mlx_batch.mlx_kernels.cpu.jit import Team, helper, inlined, kernel, share
 from mlx_batch.mlx_kernels.cpu.simd import FLOATS, INTS, WIDTH, at, broadcast, load, store, vector
-from mlx_batch.mlx_kernels.cpu.tiles import COLUMNS
+from mlx_batch.mlx_kernels.cpu.tiles import COLUMNS, ROWS, as_floats, dot, repeated
 from mlx_batch.mlx_kernels.ops import HostArray
 
-_AHEAD = 32 * COLUMNS  # Values fetched ahead of their use.
+Panel = tuple[Any, Any, Any, Any]  # Pointers to its values, factors and steps, and to the table.
 
 
-@helper
+@inlined
 def _lanes(unit: int) -> tuple[int, int]:
     """The log of a stream's bits in a word, and a word with the lowest bit of each stream set."""
     return (3, 0x01010101) if unit == 1 else (5, 1)
@@ -72,66 +72,108 @@ def _look_up_bytes(_: Any, table: Any, codes: Any) -> Any:
                 entry = builder.extract_element(entries, builder.extract_element(own, i))
                 found = builder.insert_element(found, entry, i)
             quarters.append(found)
-        halves = [_joined(builder, *quarters[:2]), _joined(builder, *quarters[2:])]
-        return builder.bitcast(_joined(builder, *halves), FLOATS)
+        return builder.bitcast(simd.joined(builder, quarters), FLOATS)
 
     return vector(table, vector), emit
 
 
-def _joined(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
-    return builder.shuffle_vector(
-        a, b, ir.VectorType(I32, 2 * a.type.count)([*range(2 * a.type.count)])
-    )
+@inlined
+def _codes(panel: Any, i: int, bits: int, unit: int, form: Any, table: Any) -> Any:
+    """The i-th word of 16 columns: an index, or the bytes of four weights."""
+    log, ones = _lanes(unit)
+    line, shift = at(panel, (i * bits >> log) * COLUMNS), i * bits & (1 << log) - 1
+    fitting = min(bits, (1 << log) - shift)
+    codes = _field(load(line, 0), shift, ones * ((1 << fitting) - 1), 0, simd.splat(0.0))
+    if fitting < bits:
+        codes = _field(load(line, COLUMNS), 0, ones * ((1 << bits - fitting) - 1), fitting, codes)
+    return _look_up_bytes(table, codes) if bits == 4 and form.entries else codes
+
+
+@inlined
+def _part(factors: Any, steps: Any, form: Any, first: int, part: int) -> Any:
+    """The scale or the bias of 16 columns, for the group that starts at weight `first`."""
+    parts = 1 + form.biased
+    value = load(factors, ((first >> form.log_block) * parts + part) * COLUMNS)
+    if form.log_step < form.log_block:
+        value = value * simd.load_int8(steps, ((first >> form.log_step) * parts + part) * COLUMNS)
+    return value
+
+
+@inlined
+def _centre(factors: Any, steps: Any, form: Any, first: int, scale: Any) -> Any:
+    """The weight that the zero byte stands for. Its share of a product uses the activations before
+    rounding, so rounding costs least about the middle code.
+    """
+    return simd.fma(scale, form.zero, _part(factors, steps, form, first, 1))
 
 
 @helper
-def expand(panel: Any, form: Any, table: Any, start: int, stop: int, out: Any) -> None:
-    """Write the lines for weights `start` to `stop` of each column. Pointers are to uint32."""
-    (log, ones), bits, unit = _lanes(form.unit), form.bits, max(form.unit, 4)
-    nothing = simd.splat(0.0)
+def expand(panel: Panel, form: Any, start: int, stop: int, out: tuple[Any, Any, Any]) -> None:
+    """Write the lines, scales and centres of weights `start` to `stop`, as the tiles read them."""
+    (values, factors, steps, table), (lines, scales, centres) = panel, out
+    unit = max(form.unit, 4)
     for i in range(start // unit, stop // unit):
-        line, shift = at(panel, (i * bits >> log) * COLUMNS), i * bits & (1 << log) - 1
-        fitting = min(bits, (1 << log) - shift)
-        low, high = ones * ((1 << fitting) - 1), ones * ((1 << bits - fitting) - 1)
         for c in range(0, COLUMNS, WIDTH):
-            simd.prefetch(line, c + _AHEAD)
-            codes = _field(load(line, c), shift, low, 0, nothing)
-            if high:
-                codes = _field(load(line, COLUMNS + c), 0, high, fitting, codes)
-            store(out, c, _look_up_bytes(table, codes) if form.entries == 16 else codes)
+            store(lines, c, _codes(at(values, c), i, form.bits, form.unit, form, table))
         if form.unit == 4:
             for c in range(COLUMNS):
-                out[c] = table[out[c]]
+                lines[c] = table[lines[c]]
         elif form.unit == 8:
             for c in range(COLUMNS):
-                index = 2 * np.int64(out[c])
-                out[c], out[COLUMNS + c] = table[index], table[index + 1]
-        out = at(out, unit // 4 * COLUMNS)
+                index = 2 * np.int64(lines[c])
+                lines[c], lines[COLUMNS + c] = table[index], table[index + 1]
+        lines = at(lines, unit // 4 * COLUMNS)
+    for g in range((stop - start) // form.group):
+        for c in range(0, COLUMNS, WIDTH):
+            first = start + g * form.group
+            scale = _part(at(factors, c), at(steps, c), form, first, 0)
+            store(scales, g * COLUMNS + c, scale)
+            if form.biased:
+                store(
+                    centres,
+                    g * COLUMNS + c,
+                    _centre(at(factors, c), at(steps, c), form, first, scale),
+                )
+
+
+@inlined
+def _multiply_row(
+    panel: Panel, form: Any, bits: int, group: int, x: Any, out: Any, spare: Any
+) -> None:
+    (values, factors, steps, table), (row, row_scales, offsets, sums) = panel, x
+    for c in range(0, COLUMNS, WIDTH):
+        store(out, c, simd.splat(0.0))
+        store(spare, c, simd.splat(0.0))
+    for g in range(form.depth // group):
+        for c in range(0, COLUMNS, WIDTH):
+            total = repeated(at(offsets, g * ROWS))
+            for k in range(group // 4):
+                four = at(row, (g * group + k // 4 * WIDTH) * ROWS + k % 4 * 4)
+                total = dot(
+                    total,
+                    _codes(at(values, c), g * (group // 4) + k, bits, 1, form, table),
+                    repeated(four),
+                )
+            scale = _part(at(factors, c), at(steps, c), form, g * group, 0)
+            store(out, c, simd.fma(as_floats(total) * scale, row_scales[g * ROWS], load(out, c)))
+            if form.biased:
+                centre = _centre(at(factors, c), at(steps, c), form, g * group, scale)
+                store(spare, c, simd.fma(centre, sums[g], load(spare, c)))
+    for c in range(0, COLUMNS if form.biased else 0, WIDTH):
+        store(out, c, load(out, c) + load(spare, c))
 
 
 @helper
-def expand_scales(
-    factors: Any, steps: Any, form: Any, start: int, stop: int, scales: Any, centres: Any
-) -> None:
-    """Write [groups, COLUMNS] for weights `start` to `stop`.
+def multiply_row(panel: Panel, form: Any, x: Any, out: Any, spare: Any) -> None:
+    """One rounded row times a whole panel whose unit is 1, with no expanded copy.
 
-    With biases, a centre is the weight that the zero byte stands for. Its share of a product uses
-    the activations before rounding, so rounding costs least about the middle code.
+    It has the bits of the tiles' result, as it does the same sums in the same order.
     """
-    parts = 1 + form.biased
-    for g in range((stop - start) // form.group):
-        first = start + g * form.group
-        factor = at(factors, (first >> form.log_block) * parts * COLUMNS)
-        step = at(steps, (first >> form.log_step) * parts * COLUMNS)
-        for c in range(0, COLUMNS, WIDTH):
-            simd.prefetch(factor, _AHEAD // 4 + c * parts + (g & 1) * WIDTH)
-            scale = load(factor, c)
-            if form.log_step < form.log_block:
-                simd.prefetch(step, _AHEAD + c * parts)
-                scale = scale * simd.load_int8(step, c)
-            store(scales, g * COLUMNS + c, scale)
-            if form.biased:
-                bias = load(factor, COLUMNS + c)
-                if form.log_step < form.log_block:
-                    bias = bias * simd.load_int8(step, COLUMNS + c)
-                store(centres, g * COLUMNS + c, simd.fma(scale, form.zero, bias))
+    if form.bits == 4 and form.group == 32:  # The usual ones are compiled with their constants.
+        _multiply_row(panel, form, 4, 32, x, out, spare)
+    elif form.bits == 5 and form.group == 32:
+        _multiply_row(panel, form, 5, 32, x, out, spare)
+    elif form.bits == 6 and form.group == 16:
+        _multiply_row(panel, form, 6, 16, x, out, spare)
+    else:
+        _multiply_row(panel, form, form.bits, form.group, x, out, spare)

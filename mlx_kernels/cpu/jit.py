@@ -24,11 +24,10 @@ from mlx_batch.mlx_kernels.ops import HostArray
 
 Function = Callable[..., Any]
 Team = tuple[int, int, HostArray]  # This thread's number, how many there are, and counters.
-_TAKEN, _DONE = 0, 8  # The counters, a cache line apart.
+_LINE = 8  # Counters are a cache line apart: one for all, and then three for each thread.
 
 _ARENA_BYTES = 256 << 20
 _give_way = types.ExternalFunction("sched_yield", types.int32())
-_I64 = ir.IntType(64)
 
 log = logging.getLogger(__name__)
 _INNER = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
@@ -42,9 +41,16 @@ def helper(function: Function) -> Function:
     return compiled
 
 
+def inlined(function: Function) -> Function:
+    """A helper that is compiled anew into each caller, with the constants given there."""
+    compiled: Function = numba.njit(_nrt=False, forceinline=True, **_INNER)(function)
+    return compiled
+
+
 def _launch(threads: int, arguments: tuple[Any, ...]) -> None:
-    counters = np.empty(_DONE + 1, np.int64)
-    counters[_TAKEN] = counters[_DONE] = 0
+    counters = np.empty((1 + 3 * threads) * _LINE, np.int64)
+    for i in range(len(counters)):  # Not np.zeros, which Numba would spread over the threads.
+        counters[i] = 0
     if threads == 1:  # Starting the other threads takes longer than many a small job.
         _work((np.int64(0), threads, counters), *arguments)  # noqa: F821
         return
@@ -52,13 +58,29 @@ def _launch(threads: int, arguments: tuple[Any, ...]) -> None:
         _work((np.int64(thread), threads, counters), *arguments)  # noqa: F821
 
 
-def kernel(signature: str) -> Callable[[Function], Function]:
+class Kernel:
+    def __init__(self, dispatcher: Any, signature: Any) -> None:
+        self._dispatcher, self._signature = dispatcher, signature
+
+    def load(self) -> None:
+        """Compile it, or read it from the cache. The first call would otherwise."""
+        if not self._dispatcher.overloads:
+            self._dispatcher.compile(self._signature)
+            self._dispatcher.disable_compile()
+
+    def __call__(self, threads: int, *arguments: Any) -> None:
+        with _one_at_a_time:
+            self.load()
+            self._dispatcher(threads, arguments)
+
+
+def kernel(signature: str) -> Callable[[Function], Kernel]:
     """Turn `work(team, *arguments)` into `run(threads, *arguments)`, which runs it on each thread.
 
-    It is compiled, or loaded from the cache, on first use. `signature` has the arguments' types.
+    `signature` has the arguments' types.
     """
 
-    def compile_kernel(work: Function) -> Function:
+    def compile_kernel(work: Function) -> Kernel:
         # A copy with its own globals and name, since Numba cannot cache a closure over a function.
         launch = FunctionType(_launch.__code__, globals() | {"_work": numba.njit(**_INNER)(work)})
         launch.__qualname__ = f"{work.__name__}_{zlib.crc32(signature.encode()):x}"
@@ -68,14 +90,7 @@ def kernel(signature: str) -> Callable[[Function], Function]:
         numba.config.CACHE_DIR = users_folder
         kinds = types.int64, types.Tuple(sigutils.normalize_signature(signature)[0])
 
-        def run(threads: int, *arguments: Any) -> None:
-            with _one_at_a_time:
-                if not compiled.overloads:
-                    compiled.compile(kinds)
-                    compiled.disable_compile()
-                compiled(threads, arguments)
-
-        return run
+        return Kernel(compiled, kinds)
 
     return compile_kernel
 
@@ -94,38 +109,52 @@ def _cache_folder() -> str:
     return str(folder)
 
 
-def _on_counter(index: int, build: Callable[[ir.IRBuilder, ir.Value], ir.Value]) -> Function:
-    def function(_: Any, team: Any) -> Any:
-        def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-            array = context.make_array(team[2])(context, builder, builder.extract_value(args[0], 2))
-            return build(builder, builder.gep(array.data, [_I64(index)]))
+@intrinsic
+def _add(_: Any, team: Any, counter: Any, amount: Any) -> Any:
+    """Atomically, returning the value from before."""
 
-        return types.int64(team), emit
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        array = context.make_array(team[2])(context, builder, builder.extract_value(args[0], 2))
+        address = builder.gep(array.data, [builder.mul(args[1], args[1].type(_LINE))])
+        return builder.atomic_rmw("add", address, args[2], "acq_rel")
 
-    compiled: Function = intrinsic(function)
-    return compiled
-
-
-# The next task's number. A thread that is held up simply takes fewer tasks.
-take_task = _on_counter(_TAKEN, lambda b, count: b.atomic_rmw("add", count, _I64(1), "monotonic"))
-mark_done = _on_counter(_DONE, lambda b, count: b.atomic_rmw("add", count, _I64(1), "release"))
-_done = _on_counter(_DONE, lambda b, count: b.load_atomic(count, "acquire", 8))
-
-
-@helper
-def await_done(team: Team, count: int) -> None:
-    """Wait for `count` calls of `mark_done`, so that one launch can have two stages.
-
-    Call it only after taking a later task than all those. Each is then in a running thread's hands.
-    """
-    while _done(team) < count:
-        _give_way()  # To that thread, if there are too few cores.
+    return types.int64(team, types.int64, types.int64), emit
 
 
 @helper
 def share(team: Team, count: int) -> range:
     """This thread's even part of range(count), for work too light to be worth tasks."""
     return range(count * team[0] // team[1], count * (team[0] + 1) // team[1])
+
+
+@helper
+def take_task(team: Team, stage: int, count: int) -> int:
+    """One of the stage's `count` tasks, or -1 once all have been taken.
+
+    A thread does its own part in order, as the processor fetches far ahead only along a long run
+    of memory. Then it helps the others, so one that is held up simply does fewer.
+    """
+    own, threads = team[0], team[1]
+    helped = (3 * own + 1) * _LINE + stage  # How many threads' parts it has found empty.
+    while team[2][helped] < threads:
+        part = (own + team[2][helped]) % threads
+        task: int = count * part // threads + _add(team, 3 * part + 2 + stage, 1)
+        if task < count * (part + 1) // threads:
+            return task
+        team[2][helped] += 1
+    return -1
+
+
+@helper
+def end_first_stage(team: Team, done: int, count: int) -> None:
+    """Wait for all `count` of its tasks, of which this thread has `done` some.
+
+    All have been taken by now, so each is in the hands of a thread that is running.
+    """
+    total = _add(team, 0, done) + done
+    while total < count:
+        _give_way()  # To that thread, if there are too few cores.
+        total = _add(team, 0, 0)
 
 
 @register_jitable

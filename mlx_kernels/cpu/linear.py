@@ -8,18 +8,17 @@ import numpy as np
 from mlx_batch.mlx_kernels.cpu import codes, simd
 from mlx_batch.mlx_kernels.cpu.jit import (
     Team,
-    await_done,
     ceil_div,
+    end_first_stage,
     helper,
     kernel,
-    mark_done,
     scratch,
     take_task,
 )
 from mlx_batch.mlx_kernels.cpu.quantise import quantise_row
 from mlx_batch.mlx_kernels.cpu.simd import WIDTH, at, cast, load, load_until, store, store_until
 from mlx_batch.mlx_kernels.cpu.tiles import COLUMNS, ROWS, int8_tile, word_tile
-from mlx_batch.mlx_kernels.cpu.weights import WEIGHTS, Weights, read_form
+from mlx_batch.mlx_kernels.cpu.weights import WEIGHTS, Weights, panel_of, read_form
 from mlx_batch.mlx_kernels.ops import Activation, HostArray
 
 # A task is a block of rows by a panel of columns. Its rows stay in the L2 cache while the weights
@@ -42,6 +41,8 @@ _POLYNOMIALS = {
 _CURVES = {
     name: (np.array(terms) / math.log(2)).astype(np.float32) for name, terms in _POLYNOMIALS.items()
 }
+_FEW_ROWS = 4  # For which expanding codes costs more than it saves.
+_FEW_TILES = 2  # The processor fetches better by itself, if there is little else to do.
 _NO_ROWS = np.empty((0, 0), np.float32)
 _ONES, _ZEROS = np.ones(ROWS, np.float32), np.zeros(ROWS * COLUMNS, np.float32)
 
@@ -58,7 +59,7 @@ def linear(
     rounded = np.empty((len(x) + ROWS) * (depth // 4 + 3 * depth // group) if group else 0, "f4")
     out = np.empty((len(x), outputs), np.float32)
     residual = _NO_ROWS if residual is None else residual
-    _multiply(threads, x, rounded, *w, _CURVES[activation], residual, out)
+    multiply(threads, x, rounded, *w, _CURVES[activation], residual, out)
     return out
 
 
@@ -71,7 +72,7 @@ def _activate(y: Any, terms: Any, count: int) -> Any:
 
 
 @helper
-def _finish(sums: Any, count: int, bias: Any, curve: Any, terms: int) -> None:
+def _activate_tile(sums: Any, count: int, bias: Any, curve: Any, terms: int) -> None:
     """Add the bias and apply the activation to `count` sums, in place."""
     for i in range(0, count, WIDTH):
         y = load(sums, i) + load(bias, i & COLUMNS - 1)
@@ -79,7 +80,7 @@ def _finish(sums: Any, count: int, bias: Any, curve: Any, terms: int) -> None:
 
 
 @kernel(f"f4[:, ::1], f4[::1], {WEIGHTS}, f4[::1], f4[:, ::1], f4[:, ::1]")
-def _multiply(
+def multiply(
     team: Team,
     x: HostArray,
     rounded: HostArray,
@@ -97,6 +98,9 @@ def _multiply(
     depth, group, parts = form.depth, form.group, 1 + form.gated
     groups, panel_words = (depth // group if group else 0), w.shape[1] * COLUMNS
     row_words = depth // 4 + 3 * groups
+    alone = group > 0 and 0 < tokens <= _FEW_ROWS  # Each thread is quickest with its own copy.
+    if alone:
+        rounded = scratch(ROWS * row_words)
 
     def rounded_row(top: int, r: int) -> tuple[Any, Any, Any, Any]:
         """Its place in the values, scales, offsets and sums of the panel that starts at `top`."""
@@ -108,14 +112,14 @@ def _multiply(
 
     # First the rows are rounded, a panel to a task.
     first_stage, rotated = (ceil_div(tokens, ROWS) if group else 0), scratch(depth)
-    task = take_task(team)
-    while task < first_stage:
+    task, done = (0 if alone else take_task(team, 0, first_stage)), 0
+    while task >= 0:
         for r in range(min(ROWS, tokens - task * ROWS)):
             source, target = at(x, (task * ROWS + r) * form.inputs), rounded_row(task * ROWS, r)
             quantise_row(source, form, at(rotated, 0), ROWS, target)
-        mark_done(team)
-        task = take_task(team)
-    await_done(team, first_stage)
+        task, done = (-1 if alone else take_task(team, 0, first_stage)), done + 1
+    if not alone:
+        end_first_stage(team, done, first_stage)
 
     row_bytes = depth if group else 4 * depth
     blocks = max(ceil_div(tokens * row_bytes, _BLOCK_BYTES), ceil_div(tokens, _MOST_BLOCK_ROWS), 1)
@@ -126,34 +130,32 @@ def _multiply(
 
     def slice_of(panel: int, start: int, stop: int) -> tuple[Any, Any]:
         """Its lines and scales, as a tile reads them."""
-        values, own_factors = (
-            at(w, panel * panel_words),
-            at(factors, panel * factors.shape[1] * COLUMNS),
-        )
+        own = panel_of(panel, w, factors, steps, table)
         if not group:
-            return at(values, start * COLUMNS), own_factors
+            return at(own[0], start * COLUMNS), own[1]
         if not form.reach:
-            return at(values, start // 4 * COLUMNS), at(own_factors, start // group * COLUMNS)
+            return at(own[0], start // 4 * COLUMNS), at(own[1], start // group * COLUMNS)
         expanded, own_centres = cast(at(lines, 0), np.uint32), at(centres, start // group * COLUMNS)
-        codes.expand(values, form, at(table, 0), start, stop, expanded)
-        own = own_factors, at(steps, panel * steps.shape[1] * COLUMNS)
-        codes.expand_scales(*own, form, start, stop, at(scales, 0), own_centres)
+        codes.expand(own, form, start, stop, (expanded, at(scales, 0), own_centres))
         return expanded, at(scales, 0)
 
-    def write(row: int, rows: int, column: int, tile: Any) -> None:
-        columns = min(COLUMNS, outputs - column)
-        for r in range(rows):
-            own, start = at(tile, r * COLUMNS), (row + r) * outputs + column
+    def finish(top: int, row: int, rows: int, panel: int) -> None:
+        """Take a tile of whole sums through the bias, the activation, the gate and the residual."""
+        part, column = panel % parts, panel // parts * COLUMNS
+        first, columns = at(sums, (row - top) * COLUMNS), min(COLUMNS, outputs - column)
+        tile, terms = at(first, part * block_rows * COLUMNS), 0 if part else len(curve)
+        _activate_tile(tile, rows * COLUMNS, at(bias, panel * COLUMNS), at(curve, 0), terms)
+        for r in range(rows if part == parts - 1 else 0):
+            start = (row + r) * outputs + column
             for c in range(0, COLUMNS, WIDTH):
-                y = load(own, c)
+                y = load(tile, r * COLUMNS + c)
                 if form.gated:
-                    y = y * load(own, block_rows * COLUMNS + c)
+                    y = y * load(first, r * COLUMNS + c)
                 if len(residual):
                     y = y + load_until(at(residual, start), c, columns, 0.0)
                 store_until(at(out, start), c, columns, y)
 
-    def multiply_slice(top: int, panel: int, start: int, ahead: Any) -> None:
-        """ahead: the weights that come next, which are fetched meanwhile."""
+    def multiply_slice(top: int, panel: int, start: int) -> None:
         stop, bottom = min(start + _SLICE, depth), min(top + block_rows, tokens)
         part, column = panel % parts, panel // parts * COLUMNS
         right, right_scales = slice_of(panel, start, stop)
@@ -162,7 +164,8 @@ def _multiply(
             ceil_div(bottom - top, ROWS),
             (stop - start) * panel_words // depth // WIDTH,
         )
-        share = ceil_div(slice_lines, tiles) * WIDTH if tiles > 1 else 0
+        share = ceil_div(slice_lines, tiles) * WIDTH if tiles > _FEW_TILES else 0
+        ahead = at(w, panel * panel_words + stop * panel_words // depth)  # The next slice.
         for row in range(top, bottom, ROWS):
             rows = min(ROWS, tokens - row)
             tile = at(sums, (part * block_rows + row - top) * COLUMNS)
@@ -199,24 +202,22 @@ def _multiply(
                 word_tile(rows, a, stride, b, COLUMNS, length, tile, COLUMNS, at(_ONES, 0), adds)
 
             if stop == depth:
-                _finish(
-                    tile,
-                    rows * COLUMNS,
-                    at(bias, panel * COLUMNS),
-                    at(curve, 0),
-                    0 if part else len(curve),
-                )
-                if part == parts - 1:
-                    write(row, rows, column, at(sums, (row - top) * COLUMNS))
+                finish(top, row, rows, panel)
 
-    task -= first_stage
-    while task < blocks * strips:
-        top, first_panel = task // strips * block_rows, task % strips * parts
-        for panel in range(first_panel, first_panel + parts):
+    task = take_task(team, 1, blocks * strips)
+    while task >= 0:
+        for panel in range(task % strips * parts, (task % strips + 1) * parts):
+            if form.unit == 1 and tokens <= _FEW_ROWS:
+                own, tile = (
+                    panel_of(panel, w, factors, steps, table),
+                    at(sums, panel % parts * block_rows * COLUMNS),
+                )
+                for r in range(tokens):
+                    codes.multiply_row(
+                        own, form, rounded_row(0, r), at(tile, r * COLUMNS), at(scales, 0)
+                    )
+                finish(0, 0, tokens, panel)
+                continue
             for start in range(0, depth, _SLICE):
-                stop = min(start + _SLICE, depth)
-                following = panel * panel_words + stop * panel_words // depth
-                if following == (first_panel + parts) * panel_words:
-                    task = take_task(team) - first_stage
-                    following = task % strips * parts * panel_words
-                multiply_slice(top, panel, start, at(w, following))
+                multiply_slice(task // strips * block_rows, panel, start)
+        task = take_task(team, 1, blocks * strips)

@@ -43,6 +43,14 @@ def broadcast(builder: ir.IRBuilder, value: ir.Value, lanes: int) -> ir.Value:
     return shuffle(builder, first, [0] * lanes)
 
 
+def joined(builder: ir.IRBuilder, parts: list[ir.Value]) -> ir.Value:
+    """1, 2 or 4 vectors as one."""
+    while len(parts) > 1:
+        lanes = ir.VectorType(I32, count := 2 * parts[0].type.count)([*range(count)])
+        parts = [builder.shuffle_vector(*parts[i : i + 2], lanes) for i in range(0, len(parts), 2)]
+    return parts[0]
+
+
 def multiply_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
     return call(builder, f"llvm.fmuladd.v{a.type.count}f32", a.type, a, b, c)
 

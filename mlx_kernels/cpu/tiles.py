@@ -12,8 +12,18 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from mlx_batch.mlx_kernels.cpu.isa import FORM, I8, I16, I32, call
-from mlx_batch.mlx_kernels.cpu.simd import F32, WIDTH, broadcast, multiply_add, pointer_to
+from mlx_batch.mlx_kernels.cpu.isa import FORM, I8, I16, I32, call, shuffle
+from mlx_batch.mlx_kernels.cpu.simd import (
+    F32,
+    FLOATS,
+    INTS,
+    WIDTH,
+    broadcast,
+    joined,
+    multiply_add,
+    pointer_to,
+    vector,
+)
 
 ROWS, COLUMNS = FORM.rows, FORM.columns
 _LANES, _VECTORS = FORM.lanes, FORM.vectors
@@ -112,6 +122,37 @@ def int8_tile(
     """
     size = types.intp
     return types.void(size, x, w, size, size, out, before), _for_each_height(_emit_int8)
+
+
+def _by_register(builder: ir.IRBuilder, build: Callable[..., ir.Value], args: Any) -> ir.Value:
+    """`build` for each register's part of some vectors, as int32."""
+    vectors, starts = [builder.bitcast(each, INTS) for each in args], range(0, WIDTH, _LANES)
+    parts = [
+        build(*(shuffle(builder, v, [*range(i, i + _LANES)]) for v in vectors)) for i in starts
+    ]
+    return builder.bitcast(joined(builder, parts), FLOATS)
+
+
+@intrinsic
+def repeated(_: Any, pointer: Any) -> Any:
+    """The same 32 bits in every lane. This and the next two are `int8_tile`'s steps."""
+    return vector(pointer), lambda _, builder, __, args: broadcast(
+        builder, _load(builder, args[0], 0, F32), WIDTH
+    )
+
+
+@intrinsic
+def dot(_: Any, sums: Any, w: Any, x: Any) -> Any:
+    return vector(vector, vector, vector), lambda _, builder, __, args: _by_register(
+        builder, partial(_add_words, 8, builder), args
+    )
+
+
+@intrinsic
+def as_floats(_: Any, sums: Any) -> Any:
+    return vector(vector), lambda _, builder, __, args: _by_register(
+        builder, lambda part: builder.sitofp(_widened(builder, part), _FLOATS), args
+    )
 
 
 def _add_words(bits: int, builder: ir.IRBuilder, sums: ir.Value, *words: ir.Value) -> ir.Value:

@@ -70,6 +70,13 @@ def read_form(n: HostArray) -> Form:
     return Form(n[0], n[1], n[2], n[3], n[4], n[5], n[6], n[7], n[8], n[9], n[10], n[11], n[12])
 
 
+@helper
+def panel_of(
+    number: int, values: HostArray, factors: HostArray, steps: HostArray, table: HostArray
+) -> codes.Panel:
+    return at(values[number], 0), at(factors[number], 0), at(steps[number], 0), at(table, 0)
+
+
 def pack(
     weight: Matrix,
     bias: HostArray | None,
@@ -191,10 +198,11 @@ def look_up(
     for i in share(team, len(rows)):
         panel, column = rows[i] // COLUMNS, rows[i] % COLUMNS
         for start in range(0, form.depth, form.group):
-            stop = start + form.group
-            codes.expand(at(values[panel], 0), form, at(table, 0), start, stop, at(lines, 0))
-            own = at(factors[panel], 0), at(steps[panel], 0)
-            codes.expand_scales(*own, form, start, stop, at(scales, 0), at(centres, 0))
+            own, targets = (
+                panel_of(panel, values, factors, steps, table),
+                (at(lines, 0), at(scales, 0), at(centres, 0)),
+            )
+            codes.expand(own, form, start, start + form.group, targets)
             for k in range(form.group):
                 level = np.int8(weights[(k // 4 * COLUMNS + column) * 4 + k % 4] - form.zero)
                 out[i, start + k] = level * scales[column] + centres[column]
