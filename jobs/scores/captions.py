@@ -3,7 +3,7 @@
 import re
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import count
 from typing import NamedTuple
 
@@ -65,73 +65,85 @@ def _runs(*arrays: HostArray) -> tuple[HostArray, HostArray]:
     return starts, np.diff(starts, append=len(changes))
 
 
-def _grams(chunk: _Chunk) -> Iterator[_Grams]:
-    """For each n in turn."""
+def _keys(chunk: _Chunk, n: int) -> HostArray:
+    """Each n-gram's hash over its sentence's number, in order."""
     of_word = np.repeat(np.arange(len(chunk.lengths), dtype=np.uint64), chunk.lengths)
-    hashes, row_of = np.zeros(len(of_word) + 1, np.uint64), chunk.row_of
-    for n in range(_LONGEST):
-        hashes = (hashes[:-1] + chunk.words[n:] + 1) * _MIXER
+    hashes = np.zeros(len(of_word) + 1, np.uint64)
+    for place in range(n):
+        hashes = (hashes[:-1] + chunk.words[place:] + 1) * _MIXER
         hashes ^= hashes >> 29
-        keys = np.sort((hashes << 20 | of_word[n:])[of_word[: len(hashes)] == of_word[n:]])
-        starts, times = _runs(keys)
-        gram, sentence = keys[starts] >> 20, (keys[starts] & _LOW).astype(np.intp)
-        rows = row_of[sentence]
-        yield _Grams(
-            gram, sentence, times, sentence == chunk.answers[rows], np.repeat(*_runs(gram, rows))
-        )
+    return np.sort((hashes << 20 | of_word[n - 1 :])[of_word[: len(hashes)] == of_word[n - 1 :]])
 
 
-def _rows_with(chunks: Sequence[_Chunk]) -> list[tuple[HostArray, HostArray]]:
-    """For each n: the n-grams in order, and the number of rows whose references have each.
+def _grams(chunk: _Chunk, keys: HostArray) -> _Grams:
+    starts, times = _runs(keys)
+    gram, sentence = keys[starts] >> 20, (keys[starts] & _LOW).astype(np.intp)
+    rows = chunk.row_of[sentence]
+    first = np.repeat(*_runs(gram, rows))
+    return _Grams(gram, sentence, times, sentence == chunk.answers[rows], first)
+
+
+def _rows_with(chunks: Iterable[_Grams], most: int) -> tuple[HostArray, HostArray]:
+    """The n-grams in order, and the number of rows whose references have each.
 
     Most are in one row or none, which weighs the same. A last entry stands for all of those.
     """
-    found: list[list[HostArray]] = [[] for _ in range(_LONGEST)]
-    for chunk in chunks:
-        for own, grams in zip(found, _grams(chunk), strict=True):
-            counted = np.arange(len(grams.gram)) == grams.first + grams.in_answer[grams.first]
-            starts, rows = _runs(gram := grams.gram[counted & ~grams.in_answer])
-            own.append(gram[starts] << 20 | rows.astype(np.uint64))
-    merged = []
-    while found:
-        (keys := np.concatenate(found.pop())).sort()
-        recurs = np.append(keys[1:] ^ keys[:-1] <= _LOW, False)[: len(keys)]
-        keys = keys[recurs | np.roll(recurs, 1) | (keys & _LOW > 1)]
-        starts, _ = _runs(gram := keys >> 20)
-        rows = np.add.reduceat((keys & _LOW).astype(np.intp), starts)
-        merged.append((np.append(gram[starts], np.uint64(1 << 44)), np.append(rows, 1)))
-    return merged[::-1]
+    keys, filled = np.empty(most, np.uint64), 0
+    for grams in chunks:
+        counted = np.arange(len(grams.gram)) == grams.first + grams.in_answer[grams.first]
+        starts, rows = _runs(gram := grams.gram[counted & ~grams.in_answer])
+        keys[filled : filled + len(rows)] = gram[starts] << 20 | rows.astype(np.uint64)
+        filled += len(rows)
+    (keys := keys[:filled]).sort()
+    recurs = np.append(keys[1:] ^ keys[:-1] <= _LOW, False)[:filled]
+    keys = keys[recurs | np.roll(recurs, 1) | (keys & _LOW > 1)]
+    starts, _ = _runs(gram := keys >> 20)
+    rows = np.add.reduceat((keys & _LOW).astype(np.intp), starts)
+    return np.append(gram[starts], np.uint64(1 << 44)), np.append(rows, 1)
 
 
-def _by_row(
-    chunk: _Chunk, rows_with: list[tuple[HostArray, HostArray]], all_rows: int
-) -> HostArray:
-    """CIDEr-D; the answer's length and the nearest reference's; and its matched n-grams."""
+def _compared(
+    chunk: _Chunk, grams: _Grams, rows_with: tuple[HostArray, HostArray], all_rows: int
+) -> tuple[HostArray, HostArray]:
+    """For one n: each sentence's similarity to its row's answer, and each row's matched n-grams."""
+    (distinct, rows), row_of, sentences = rows_with, chunk.row_of, len(chunk.lengths)
+    starts, repeats = _runs(grams.gram)
+    places = distinct.searchsorted(own := grams.gram[starts])
+    rarity = np.log(all_rows / np.where(distinct[places] == own, rows[places], 1))
+    weight = grams.times * rarity.repeat(repeats)
+    norms = np.sqrt(np.bincount(grams.sentence, weight**2, sentences))
+    # Each n-gram that a reference has in common with its row's answer, in both.
+    there = np.flatnonzero(~grams.in_answer & grams.in_answer[grams.first])
+    here = grams.first[there]
+    products = np.minimum(weight[here], weight[there]) * weight[there]
+    common = np.bincount(grams.sentence[there], products, sentences)
+    matched = np.zeros_like(grams.times)
+    np.maximum.at(matched, here, np.minimum(grams.times[here], grams.times[there]))
+    return (
+        common / np.maximum(norms * norms[chunk.answers[row_of]], 1e-30),
+        np.bincount(row_of[grams.sentence], matched, len(chunk.sizes)),
+    )
+
+
+def _all_compared(chunks: Sequence[_Chunk], n: int, all_rows: int) -> list[HostArray]:
+    keys = [_keys(chunk, n) for chunk in chunks]
+    rows_with = _rows_with(map(_grams, chunks, keys), sum(map(len, keys)))
+    found = (
+        _compared(chunk, _grams(chunk, own), rows_with, all_rows)
+        for chunk, own in zip(chunks, keys, strict=True)
+    )
+    return list(map(np.concatenate, zip(*found, strict=True)))
+
+
+def _by_row(chunk: _Chunk, similarity: HostArray) -> tuple[HostArray, HostArray, HostArray]:
+    """CIDEr-D, the answer's length, and the nearest reference's."""
     lengths, row_of, answers = chunk.lengths, chunk.row_of, chunk.answers
-    similarity, matches = np.zeros(len(lengths)), []
-    for grams, (distinct, rows) in zip(_grams(chunk), rows_with, strict=True):
-        starts, repeats = _runs(grams.gram)
-        places = distinct.searchsorted(own := grams.gram[starts])
-        rarity = np.log(all_rows / np.where(distinct[places] == own, rows[places], 1))
-        weight = grams.times * rarity.repeat(repeats)
-        norms = np.sqrt(np.bincount(grams.sentence, weight**2, len(lengths)))
-        # Each n-gram that a reference has in common with its row's answer, in both.
-        there = np.flatnonzero(~grams.in_answer & grams.in_answer[grams.first])
-        here = grams.first[there]
-        products = np.minimum(weight[here], weight[there]) * weight[there]
-        common = np.bincount(grams.sentence[there], products, len(lengths))
-        similarity += common / np.maximum(norms * norms[answers[row_of]], 1e-30)
-        matched = np.zeros_like(grams.times)
-        np.maximum.at(matched, here, np.minimum(grams.times[here], grams.times[there]))
-        matches.append(np.bincount(row_of[grams.sentence], matched, len(answers)))
-
     gaps = lengths - lengths[answers[row_of]]
-    similarity *= np.exp(-(gaps**2) / (2 * _LENGTH_SIGMA**2))
+    similarity = similarity * np.exp(-(gaps**2) / (2 * _LENGTH_SIGMA**2))
     cider = 10 / _LONGEST * np.bincount(row_of, similarity) / (chunk.sizes - 1)
     nearness = np.abs(gaps) << 32 | lengths  # The shorter wins a tie.
     nearness[answers] = 1 << 62
-    nearest = np.minimum.reduceat(nearness, answers) & 0xFFFFFFFF
-    return np.array([cider, lengths[answers], nearest, *matches])
+    return cider, lengths[answers], np.minimum.reduceat(nearness, answers) & 0xFFFFFFFF
 
 
 class Captions:
@@ -154,8 +166,13 @@ class Captions:
     def score(self, bootstrap: Bootstrap) -> tuple[dict[str, Estimate], HostArray]:
         """Also returns each answer's own CIDEr-D."""
         chunks = [_Chunk(*map(np.asarray, each)) for each in self._chunks]
-        rows_with, rows = _rows_with(chunks), len(bootstrap.groups)
-        cider, lengths, nearest, *matches = np.hstack([_by_row(c, rows_with, rows) for c in chunks])
+        whole = _Chunk(np.empty(0), *map(np.concatenate, list(zip(*chunks, strict=True))[1:]))
+        similarity, matches = np.zeros(len(whole.lengths)), []
+        for n in range(1, _LONGEST + 1):  # One at a time, as each holds a key for every word.
+            own, matched = _all_compared(chunks, n, len(whole.sizes))
+            similarity += own
+            matches.append(matched)
+        cider, lengths, nearest = _by_row(whole, similarity)
         bleu = np.exp(np.minimum(1 - bootstrap.sums(nearest) / bootstrap.sums(lengths).clip(1), 0))
         for n, matched in enumerate(matches):
             precision = bootstrap.sums(matched) / bootstrap.sums((lengths - n).clip(0)).clip(1)
