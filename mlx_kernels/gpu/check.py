@@ -26,25 +26,28 @@ class Disagreement(Exception):
 
 def check_decode(kernel: PagedDecode, group: int, size: int, dtype: mx.Dtype) -> None:
     q, keys, values, *layout = decode_case(_SPANS, 2 * group, 2, size, dtype)
+    scale = 2 * size**-0.5
     # With few splits, a short row already comes round to each of them again.
-    run: Callable[..., mx.array] = partial(kernel, most_splits=2)
-    for cap in (0.0, 2.0):
-        numbers = 2 * size**-0.5, cap
-        together = _compare(run, attention.paged_decode, q, keys, values, *layout, *numbers)
-    alone = run(q[4:5], keys, values, *(each[4:5] for each in layout), *numbers)
-    _same(alone, together[4:5])
+    few_splits = partial(kernel, most_splits=2)
+    _compare(few_splits, attention.paged_decode, q, keys, values, *layout, scale, 0.0)
+    together = _compare(kernel, attention.paged_decode, q, keys, values, *layout, scale, 2.0)
+    # Alone, a row has a narrower table, and so fewer splits.
+    table, start, stop = (each[4:5] for each in layout)
+    table = table[:, : -(-_SPANS[4][1] // PAGE_TOKENS)]
+    _same(kernel(q[4:5], keys, values, table, start, stop, scale, 2.0), together[4:5])
 
 
 def check_product(kernel: BlockProduct, kind: str, dtype: mx.Dtype) -> None:
-    matrix = block_case(kind, 19, 3 if block_sizes(kind)[0] > 32 else 35)
-    x = _exact(np.random.default_rng(0).normal(size=(11, matrix.shape[1])), dtype)
-    together = _compare(kernel, blocks.block_product, x, matrix)
+    for tiny in (True, False):
+        matrix = block_case(kind, 19, 3 if block_sizes(kind)[0] > 32 else 35, tiny=tiny)
+        x = _exact(np.random.default_rng(0).normal(size=(11, matrix.shape[1])), dtype)
+        together = _compare(kernel, blocks.block_product, x, matrix)
     _same(kernel(x[5:6], matrix), together[5:6])
 
 
 def check_floats(kernel: BlockFloats, kind: str, dtype: mx.Dtype) -> None:
-    matrix = block_case(kind, 19, 5 if block_sizes(kind)[0] > 32 else 35)
-    for rows in (None, mx.array([18, 0, 18])):
+    for tiny, rows in [(False, None), (True, mx.array([18, 0, 18]))]:
+        matrix = block_case(kind, 19, 5 if block_sizes(kind)[0] > 32 else 35, tiny=tiny)
         _compare(kernel, blocks.block_floats, matrix, dtype, rows)
 
 
@@ -67,13 +70,17 @@ def decode_case(
     return [*(_exact(each, dtype) for each in floats), *map(mx.array, (tables, starts, stops))]
 
 
-def block_case(kind: str, rows: int, row_blocks: int) -> Blocks:
-    """Random bytes, less the blocks whose scales come out huge or tiny."""
+def block_case(kind: str, rows: int, row_blocks: int, *, tiny: bool = False) -> Blocks:
+    """Random bytes, of which only the blocks with moderate scales are kept, or the tiniest.
+
+    Real files have many scales that are subnormal as float16, which a GPU might flush to zero.
+    """
     count, size = rows * row_blocks, block_sizes(kind)[1]
     drawn = np.random.default_rng(0).integers(0, 256, (20 * count + 200, size), np.uint8)
     with np.errstate(invalid="ignore"):
         peaks = np.abs(quants.dequantize(drawn, GGMLQuantizationType[kind])).max(axis=1)
-    return Blocks(kind, mx.array(drawn[(peaks > 1) & (peaks < 32)][:count].reshape(rows, -1)))
+    kept = drawn[np.argsort(peaks, kind="stable") if tiny else (peaks > 1) & (peaks < 32)][:count]
+    return Blocks(kind, mx.array(np.random.default_rng(0).permutation(kept).reshape(rows, -1)))
 
 
 def _exact(values: HostArray, dtype: mx.Dtype) -> mx.array:
@@ -88,7 +95,9 @@ def _compare(
 ) -> mx.array:
     result = kernel(*arguments)
     mx.eval(result)  # First: a kernel that wrote nothing could inherit the definition's buffer.
-    got, expected = (np.array(x.astype(mx.float32)) for x in (result, definition(*arguments)))
+    both = mx.stack([result, definition(*arguments)]).astype(mx.float32)
+    mx.eval(both)  # An error in an evaluation that NumPy starts would end the process.
+    got, expected = np.array(both)
     errors, sizes = np.abs(got - expected), np.abs(expected)
     allowed = _TOLERANCE * sizes.max(axis=1, keepdims=True) + mx.finfo(result.dtype).eps * sizes
     if not (errors <= allowed).all():

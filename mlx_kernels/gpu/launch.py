@@ -24,10 +24,12 @@ class PagedDecode:
         self._heads = max(n for n in range(1, _MOST_HEADS + 1) if group % n == 0)
         lanes = 1 << (size // 8 - 1).bit_length()
         constants = {"SIZE": size, "HEADS": self._heads, "LANES": lanes, "PAGE": PAGE_TOKENS}
-        span, partial = ["key_starts", "key_stops"], ["mixed", "sums"]
-        inputs = ["q", "keys", "values", "page_tables", *span, "numbers"]
-        self._split = compiler.program("decode_split", inputs, partial, dtype, constants)
-        self._merge = compiler.program("decode_merge", partial + span, ["out"], dtype, {})
+        span = {"key_starts": mx.int32, "key_stops": mx.int32}
+        partial = {"mixed": mx.float32, "sums": mx.float32}
+        floats = {"q": dtype, "keys": dtype, "values": dtype}
+        inputs = {**floats, "page_tables": mx.int32, **span, "numbers": mx.float32}
+        self._split = compiler.program("decode_split", inputs, list(partial), dtype, constants)
+        self._merge = compiler.program("decode_merge", partial | span, ["out"], dtype, {})
 
     def __call__(
         self,
@@ -58,8 +60,9 @@ class PagedDecode:
 class BlockProduct:
     def __init__(self, compiler: Compiler, kind: str, dtype: mx.Dtype) -> None:
         constants = _block_constants(kind) | {"TOKENS": _TOKENS, "OUTPUTS": _OUTPUTS}
+        inputs = {"x": dtype, "data": mx.uint8, "table": mx.uint8}
         self._program = compiler.program(
-            "block_product", ["x", "data", "table"], ["out"], dtype, constants, ["block_types"]
+            "block_product", inputs, ["out"], dtype, constants, ["block_types"]
         )
 
     def __call__(self, x: mx.array, matrix: Blocks) -> mx.array:
@@ -71,7 +74,7 @@ class BlockProduct:
 
 class BlockFloats:
     def __init__(self, compiler: Compiler, kind: str, dtype: mx.Dtype) -> None:
-        inputs = ["data", "rows", "table"]
+        inputs = {"data": mx.uint8, "rows": mx.int32, "table": mx.uint8}
         self._program = compiler.program(
             "block_floats", inputs, ["out"], dtype, _block_constants(kind), ["block_types"]
         )

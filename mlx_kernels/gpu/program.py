@@ -32,6 +32,7 @@ const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
 @dataclass(frozen=True, slots=True)
 class Program:
     kernel: Callable[..., list[mx.array]]
+    input_types: Mapping[str, mx.Dtype]
 
     def __call__(
         self,
@@ -41,6 +42,10 @@ class Program:
         groups: tuple[int, int, int],
     ) -> list[mx.array]:
         """groups: whole threadgroups, which both languages launch alike. y, z: at most 65,535."""
+        # MLX writes the signature from the arrays, so other types make a kernel that is unchecked.
+        for (name, expected), array in zip(self.input_types.items(), inputs, strict=True):
+            if array.dtype != expected:
+                raise TypeError(f"The kernel takes {name} as {expected}, not {array.dtype}.")
         return self.kernel(
             inputs=[_long_enough(each) for each in inputs],
             output_shapes=shapes,
@@ -58,7 +63,7 @@ class Compiler:
     def program(
         self,
         body: str,
-        inputs: Sequence[str],
+        inputs: Mapping[str, mx.Dtype],
         outputs: Sequence[str],
         dtype: mx.Dtype,
         constants: Mapping[str, int | str],
@@ -67,15 +72,14 @@ class Compiler:
         """body, headers: files in `sources/`. MLX compiles when a result is first evaluated."""
         macros = {"ELEMENT": "type_" + str(dtype).rpartition(".")[2], "WARPS": WARPS, **constants}
         lines = [f"#define {name} {value}" for name, value in macros.items()]
-        return Program(
-            self.launcher(
-                name="_".join(map(str, [body, *macros.values()])),  # MLX's caches go by name.
-                input_names=inputs,
-                output_names=outputs,
-                source=_PLACE[self.language] + _source(body),
-                header="\n".join([*lines, *map(_source, [self.language, "common", *headers])]),
-            )
+        kernel = self.launcher(
+            name="_".join(map(str, [body, *macros.values()])),  # MLX's caches go by name.
+            input_names=list(inputs),
+            output_names=outputs,
+            source=_PLACE[self.language] + _source(body),
+            header="\n".join([*lines, *map(_source, [self.language, "common", *headers])]),
         )
+        return Program(kernel, inputs)
 
 
 def _long_enough(array: mx.array) -> mx.array:

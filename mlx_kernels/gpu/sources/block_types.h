@@ -32,7 +32,7 @@ FUNCTION Codes joined(Codes low, Codes high, int bits) {
 FUNCTION uint32_t code_at(Codes codes, int j) { return (codes.word[j / 4] >> (j % 4 * 8)) & 255u; }
 
 // scale * (code - zero). A byte in the low bits of 2^23 is converted by a subtraction, which GPUs
-// do several times faster than a conversion.
+// do several times faster than a conversion. Fast math could undo that; MLX compiles without it.
 FUNCTION Eight scaled(float scale, Codes codes, float zero) {
   Eight w;
   UNROLL for (int j = 0; j < 8; j++) {

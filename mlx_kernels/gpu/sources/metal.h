@@ -9,11 +9,14 @@
 typedef half type_float16;
 typedef bfloat16_t type_bfloat16;
 
-FUNCTION float from_lane(float x, int lane) { return simd_shuffle(x, ushort(lane)); }
-FUNCTION float from_partner(float x, int mask) { return simd_shuffle_xor(x, ushort(mask)); }
+FUNCTION float from_lane(float x, int lane) { return metal::simd_shuffle(x, ushort(lane)); }
+// The specification promises this shuffle only for integers.
+FUNCTION float from_partner(float x, int mask) {
+  return as_type<float>(metal::simd_shuffle_xor(as_type<uint32_t>(x), ushort(mask)));
+}
 FUNCTION float float_from_bits(uint32_t bits) { return as_type<float>(bits); }
 FUNCTION float half_from_bits(uint16_t bits) { return float(as_type<half>(bits)); }
-FUNCTION uint32_t count_ones(uint32_t bits) { return popcount(bits); }
+FUNCTION uint32_t count_ones(uint32_t bits) { return metal::popcount(bits); }
 FUNCTION float multiply_add(float a, float b, float c) { return metal::fma(a, b, c); }
 FUNCTION float quick_exp(float x) { return metal::fast::exp(x); }
 // The fast form gives NaN for a large argument.

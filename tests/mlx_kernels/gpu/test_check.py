@@ -7,6 +7,7 @@ from tests.mlx_kernels.gpu.shim import Shim
 
 DECODE, PRODUCT, FLOATS = "paged_decode", "block_product Q6_K", "block_floats Q6_K"
 DIFFERS, DEPENDS = "differs from its definition", "depends on the other rows"
+FLUSHED = "uint16_t(bits & 0x7c00 ? bits : 0)"
 FAULTS = {
     "no window": (DECODE, "larger(start - first, 0)", "0", DIFFERS),
     "a key too few": (DECODE, "own_key <= high", "own_key < larger(high, 1)", DIFFERS),
@@ -14,6 +15,8 @@ FAULTS = {
     "one page table": (DECODE, "size_t(row) * pages", "0", DIFFERS),
     "one KV head": (DECODE, "kv_head * SIZE", "0", DIFFERS),
     "one round of splits": (DECODE, "first += splits * WARPS * 32", "first = stop", DIFFERS),
+    "two splits at most": (DECODE, "/ WARPS, splits)", "/ WARPS, 2)", DIFFERS),
+    "rounding by splits": (DECODE, "numbers[0]", "numbers[0] + 1e-4f * splits", DEPENDS),
     "no barrier": (DECODE, "= peak[h];\n}\nBARRIER();", "= peak[h];\n}", DIFFERS),
     "no output": (DECODE, "column >= heads * size", "true", DIFFERS),
     "rounding by rows": (DECODE, "numbers[0]", "numbers[0] + 1e-4f * q_shape[0]", DEPENDS),
@@ -21,6 +24,8 @@ FAULTS = {
     "no ragged edge": (PRODUCT, "first_output + o < outputs", "first_output + o < 16", DIFFERS),
     "one tile of tokens": (PRODUCT, "size_t(first_token + t) * columns", "t * columns", DIFFERS),
     "rounding by tokens": (PRODUCT, "(result);", "(result * (1 + 2e-4f * tokens));", DEPENDS),
+    "subnormals flushed": (FLOATS, "<half>(bits)", f"<half>({FLUSHED})", DIFFERS),
+    "subnormals flushed in a product": (PRODUCT, "<half>(bits)", f"<half>({FLUSHED})", DIFFERS),
     "rows ignored": (FLOATS, "rows[group_x]", "group_x", DIFFERS),
 }
 
@@ -51,6 +56,14 @@ def test_only_the_wrong_kernels_are_replaced_and_that_is_known_at_the_start():
     kernels.prepare_decode(4, 2, 16, mx.float32)
     kernels.prepare_blocks("Q6_K", mx.float32)
     assert kernels.ran == {DECODE: "cuda", PRODUCT: "definition", FLOATS: "definition"}
+
+
+@pytest.mark.parametrize(("index", "dtype"), [(1, mx.float16), (4, mx.int64)], ids=str)
+def test_an_input_of_another_type_does_not_make_an_unchecked_kernel(index, dtype):
+    case = decode_case([(3, 70)], 4, 2, 16, mx.bfloat16)
+    case[index] = case[index].astype(dtype)
+    with pytest.raises(TypeError, match=f"takes key.*, not {dtype}"):
+        Kernels("metal", Shim("metal")).paged_decode(*case, 0.25)
 
 
 @pytest.mark.skipif(not mx.is_available(mx.gpu), reason="There is no GPU.")

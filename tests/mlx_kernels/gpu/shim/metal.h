@@ -21,9 +21,10 @@ namespace metal {
 enum class mem_flags { mem_threadgroup };
 inline void threadgroup_barrier(mem_flags) { shim::barrier(); }
 inline float simd_shuffle(float x, ushort lane) { return shim::shuffle(x, lane); }
-inline float simd_shuffle_xor(float x, ushort mask) {
-  return shim::shuffle(x, shim::thread_number % 32 ^ mask);
+inline uint simd_shuffle_xor(uint x, ushort mask) {
+  return as_type<uint>(shim::shuffle(as_type<float>(x), shim::thread_number % 32 ^ mask));
 }
+float simd_shuffle_xor(float, ushort) = delete;  // The specification has it only for integers.
 inline uint popcount(uint bits) { return __builtin_popcount(bits); }
 inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 
