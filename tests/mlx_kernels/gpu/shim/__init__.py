@@ -52,7 +52,7 @@ class Shim:
 
         text = self.edit(kernel.text(inputs, output_dtypes))
         self.texts.add(text)
-        given = [_buffer(each.nbytes, each) for each in kernel.arguments(inputs)]
+        given = [_given(each) for each in kernel.arguments(inputs)]
         results = [
             _buffer(np.prod(shape) * dtype.size)
             for shape, dtype in zip(output_shapes, output_dtypes, strict=True)
@@ -81,10 +81,16 @@ class Shim:
         ]
 
 
-def _buffer(size, content=None):
-    buffer = np.full(size + 2 * MARGIN, 255, np.uint8)
-    if content is not None:
-        buffer[MARGIN:-MARGIN] = np.array(mx.contiguous(content).reshape(-1).view(mx.uint8))
+def _buffer(size):
+    return np.full(size + 2 * MARGIN, 255, np.uint8)
+
+
+def _given(array):
+    """MLX copies only an input with gaps. Any other slice stays as badly aligned as it is."""
+    content, whole = (np.asarray(each.view(mx.uint8)) for each in (array, mx.zeros(1)))
+    offset = (content.ctypes.data - whole.ctypes.data) % 16 * content.flags.c_contiguous
+    buffer = _buffer(offset + content.size)[offset:]
+    buffer[MARGIN:-MARGIN] = content.ravel()
     return buffer
 
 
