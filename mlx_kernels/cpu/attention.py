@@ -204,6 +204,12 @@ def _attend(
     def store_head(token: int, head: int) -> None:
         page, offset = slots[token] // PAGE_TOKENS * kv_heads + head, slots[token] % PAGE_TOKENS
         note, rounded = at(notes, page * 4 * PAGE_TOKENS + offset), at(queries, 0)
+        column = at(cast(at(keys, page * padded * PAGE_TOKENS), np.int32), offset)
+        line = at(values, (page * PAGE_TOKENS + offset - offset % per_word) * padded)
+        for i in range(words):
+            simd.prefetch_to_write(column, i * PAGE_TOKENS)
+        for i in range(0, padded, WIDTH):
+            simd.prefetch_to_write(line, i * per_word)
         key_scale, total = _round_head(
             head_at(k, token, head),
             at(centres, head * padded),
@@ -214,7 +220,6 @@ def _attend(
             rounded,
         )
         note[_KEY_SCALE], note[_KEY_OFFSET] = key_scale, -zero * total * key_scale
-        column = at(cast(at(keys, page * padded * PAGE_TOKENS), np.int32), offset)
         for i in range(words):
             column[i * PAGE_TOKENS] = cast(rounded, np.int32)[i]
         value_scale, _ = _round_head(
@@ -231,7 +236,6 @@ def _attend(
             math.log2(value_scale),
             1 / value_scale if value_scale > 0 else 0,
         )
-        line = at(values, (page * PAGE_TOKENS + offset - offset % per_word) * padded)
         for i in range(padded):  # Never whole words: another thread may be storing the next token.
             line[i * per_word + offset % per_word] = rounded[i]
 
@@ -241,12 +245,16 @@ def _attend(
             at(notes, page * 4 * PAGE_TOKENS),
             at(values, page * padded * PAGE_TOKENS),
         )
+        page_keys = at(keys, page * padded * PAGE_TOKENS)
         if rows <= ROWS:  # Decoding, where the page comes from main memory.
+            for line in range(0, words * PAGE_TOKENS, PAGE_TOKENS):
+                for i in range(line, line + count, WIDTH):
+                    simd.prefetch(page_keys, i * per_word)
             for i in range(0, 4 * PAGE_TOKENS, WIDTH):
                 simd.prefetch(note, i)
             for i in range(0, count * padded, WIDTH * per_word):
                 simd.prefetch(page_values, i)
-        left, right = (at(queries, 0), words), (at(keys, page * padded * PAGE_TOKENS), PAGE_TOKENS)
+        left, right = (at(queries, 0), words), (page_keys, PAGE_TOKENS)
         _product(
             left, right, (at(scores, 0), PAGE_TOKENS), (rows, words, count), at(factors, 0), False
         )

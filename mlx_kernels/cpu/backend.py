@@ -16,7 +16,7 @@ from mlx_batch.mlx_kernels.sizes import cpu_coding
 _NO_BIAS = np.empty(0, np.float32)
 _SMALL_K = 512
 _SAMPLED = 13
-_WORTH_SHARING = 1 << 14  # Values.
+_WORTH_SHARING = 1 << 12  # Values.
 
 
 class CpuOps:

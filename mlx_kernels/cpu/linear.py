@@ -41,6 +41,9 @@ _POLYNOMIALS = {
 _CURVES = {
     name: (np.array(terms) / math.log(2)).astype(np.float32) for name, terms in _POLYNOMIALS.items()
 }
+# With so many rows for each thread, each keeps to its own, which are then in its cache from one
+# operation to the next. That is worth reading, or even expanding, the weights once for each thread.
+_OWN_ROWS, _OWN_ROWS_OF_CODES = 24, 128
 _FEW_ROWS = 4  # For which expanding codes costs more than it saves.
 _FEW_TILES = 2  # The processor fetches better by itself, if there is little else to do.
 _NO_ROWS = np.empty((0, 0), np.float32)
@@ -123,7 +126,10 @@ def multiply(
 
     row_bytes = depth if group else 4 * depth
     blocks = max(ceil_div(tokens * row_bytes, _BLOCK_BYTES), ceil_div(tokens, _MOST_BLOCK_ROWS), 1)
+    if tokens >= team[1] * (_OWN_ROWS_OF_CODES if form.reach else _OWN_ROWS):
+        blocks = ceil_div(blocks, team[1]) * team[1]
     block_rows, strips = ceil_div(tokens, blocks * ROWS) * ROWS, len(w) // parts
+    blocks = ceil_div(tokens, max(block_rows, 1))
     sums = scratch(parts * block_rows * COLUMNS)
     lines, scales = scratch(_SLICE // 4 * COLUMNS), scratch(_SLICE // WIDTH * COLUMNS)
     centres = scratch(groups * COLUMNS * form.biased)
