@@ -6,6 +6,7 @@ import pytest
 import mlx_batch
 from mlx_batch.mlx_kernels.definition import MlxOps
 from tests.conftest import write_parquet
+from tests.mlx_kernels.gpu.shim import Shim
 
 
 @pytest.fixture
@@ -34,6 +35,13 @@ def test_a_wrong_operation_fails(command, cpu_ops, monkeypatch, short):
     monkeypatch.setattr(backend, "rotary", lambda self, x, cos, sin: rotary(self, x, cos, -sin))
     status, out, _ = command("verify", *short, "engine.device=cpu")
     assert (status, out.count("FAILED"), "FAILED rotary" in out) == (1, 1, True)
+
+
+def test_a_custom_kernel_that_fails_its_self_check_fails(command, as_gpu, monkeypatch, short):
+    monkeypatch.setattr(mx.fast, "metal_kernel", Shim("metal", lambda text: f"{text} not C++"))
+    as_gpu(kernels="metal")
+    status, out, _ = command("verify", *short)
+    assert (status, out.count("FAILED"), "FAILED paged_decode" in out) == (1, 1, True)
 
 
 def test_rounding_that_follows_the_batch_fails(command, as_gpu, monkeypatch, short):

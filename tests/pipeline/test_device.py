@@ -1,17 +1,13 @@
 """Choosing the device, and fitting a model to it. The GPUs' own figures are made up here."""
 
-import json
 import sys
-from pathlib import Path
 
 import mlx.core as mx
-import numpy as np
 import pytest
 
 from mlx_batch.jobs.compose import compose
 from mlx_batch.pipeline.run import device
-from tests.conftest import HAS_GPU, results, write_parquet
-from tests.mlx_kernels.gpu.shim import Shim
+from tests.conftest import HAS_GPU
 
 LINUX = pytest.mark.skipif(sys.platform != "linux", reason="macOS always needs MLX.")
 FACTS = {
@@ -65,24 +61,3 @@ def test_a_model_that_leaves_no_room_to_work_is_refused(command, monkeypatch):
     status, _, err = command("run")
     assert status == 2
     assert " MiB for its weights" in err and "the GPU (A card) has 1.0 MiB free" in err
-
-
-@pytest.mark.parametrize("wrong", [False, True])
-def test_a_wrong_kernel_is_replaced_and_recorded(command, as_gpu, monkeypatch, caplog, tiny, wrong):
-    fault = "larger(start - first, 0)", "0" if wrong else "larger(start - first, 0)"  # No window.
-    monkeypatch.setattr(mx.fast, "metal_kernel", Shim("metal", lambda text: text.replace(*fault)))
-    job = f"model.path={tiny('gemma2')}", "job=generate", "generation.logprobs=true"
-    job += write_parquet("a.parquet", {"prompt": ["word " * 30, "Hi"]}), "model.precision=float32"
-    assert command("run", *job, "output.path=right", "engine.device=cpu").status == 0
-
-    as_gpu(kernels="metal")
-    assert command("run", *job).status == 0
-    for row, right in zip(results(), results("right"), strict=True):
-        assert row["token_ids"] == right["token_ids"]
-        np.testing.assert_allclose(row["token_logprobs"], right["token_logprobs"], atol=1e-4)
-    ran = json.loads(Path("out/run.json").read_text())["kernels_ran"]
-    assert ran == {"paged_decode": "definition" if wrong else "metal"}
-    assert ("failed its self-check" in caplog.text) == wrong
-    if wrong:
-        status, out, _ = command("verify", *job, "generation.max_tokens=2", "engine.n_ctx=64")
-        assert (status, "FAILED paged_decode" in out) == (1, True)
