@@ -5,6 +5,7 @@ from contextlib import suppress
 import mlx.core as mx
 
 _MOST_SCORES = 1 << 24
+_MOST_HEAD_BYTES = 512
 
 
 def attend(
@@ -16,9 +17,10 @@ def attend(
     cap: float = 0,
 ) -> mx.array:
     """[tokens, heads, size] to [queries, heads * size]. mask: bool [queries, keys]."""
-    (queries, heads, _), dtype = q.shape, q.dtype
+    (queries, heads, size), dtype = q.shape, q.dtype
     q, k, v = (each.swapaxes(0, 1) for each in (q, k, v))
-    if not cap:  # The fused kernels have none.
+    # The fused kernels have no cap, and a tile of larger heads could pass Metal's shared memory.
+    if not cap and size * dtype.size <= _MOST_HEAD_BYTES:
         # Unless it is forced, MLX builds all the scores for a shape that it cannot fuse, and on
         # Metal for heads of 256 too. Forced, it refuses here, before any work.
         with suppress(ValueError):
