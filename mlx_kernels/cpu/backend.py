@@ -8,6 +8,7 @@ import numpy as np
 
 from mlx_batch.mlx_kernels.cpu import attention, linear, rowwise, weights
 from mlx_batch.mlx_kernels.cpu.jit import Arena, ceil_div
+from mlx_batch.mlx_kernels.cpu.pages import TYPES, Cache, new_cache
 from mlx_batch.mlx_kernels.cpu.simd import with_whole_heads
 from mlx_batch.mlx_kernels.ops import PAGE_TOKENS, Activation, AttentionLayout, HostArray, Rounding
 from mlx_batch.mlx_kernels.quantised import Matrix, Quantised, in_pieces
@@ -15,7 +16,7 @@ from mlx_batch.mlx_kernels.sizes import cpu_coding
 
 _NO_BIAS = np.empty(0, np.float32)
 _SMALL_K = 512
-_SAMPLED = 13
+_SAMPLED = 13  # Every so many tokens: a prime, so as not to keep to one column of an image.
 _WORTH_SHARING = 1 << 12  # Values.
 
 
@@ -30,7 +31,7 @@ class CpuOps:
         self.int8, self.threads = int8, threads
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
         self._arena = Arena()
-        self._text_type, self._image_type = attention.TYPES if int8 else (np.float32, np.float32)
+        self._text_type, self._image_type = TYPES if int8 else (np.float32, np.float32)
         each_step = (
             linear.multiply,
             rowwise.norm,
@@ -40,7 +41,7 @@ class CpuOps:
         )
         for kernel in *each_step, attention.KERNELS[self._text_type]:
             kernel.load()
-        self._scratch: dict[tuple[int, int], attention.Cache] = {}
+        self._scratch: dict[tuple[int, int], Cache] = {}
 
     @property
     def kernels_ran(self) -> dict[str, str]:
@@ -66,7 +67,10 @@ class CpuOps:
 
     def embedding_table(self, weight: Matrix) -> Matrix | weights.Weights:
         exact = self.int8 and isinstance(weight, Quantised) and cpu_coding(weight.format)
-        return self.linear_weights(weight) if exact else weight
+        if not exact:
+            return weight
+        weights.look_up.load()
+        return self.linear_weights(weight)
 
     def tied_weights(self, table: Matrix | weights.Weights) -> weights.Weights:
         return table if isinstance(table, weights.Weights) else self.linear_weights(table)
@@ -119,8 +123,8 @@ class CpuOps:
         rowwise.rotary(self._threads_for(x), with_whole_heads(x), cos, sin, out)
         return out
 
-    def kv_cache(self, pages: int, kv_heads: int, head_size: int) -> attention.Cache:
-        return attention.new_cache(pages, kv_heads, head_size, self._text_type)
+    def kv_cache(self, pages: int, kv_heads: int, head_size: int) -> Cache:
+        return new_cache(pages, kv_heads, head_size, self._text_type)
 
     def attention_plan(self, layout: AttentionLayout) -> AttentionLayout:
         return layout
@@ -130,7 +134,7 @@ class CpuOps:
         q: HostArray,
         k: HostArray,
         v: HostArray,
-        cache: attention.Cache,
+        cache: Cache,
         plan: AttentionLayout,
         scale: float,
         cap: float = 0,
@@ -142,9 +146,7 @@ class CpuOps:
         pages = ceil_div(tokens, PAGE_TOKENS)
         cache = self._scratch.get((heads, size))
         if cache is None or len(cache.keys) < pages:
-            cache = self._scratch[heads, size] = attention.new_cache(
-                pages, heads, size, self._image_type
-            )
+            cache = self._scratch[heads, size] = new_cache(pages, heads, size, self._image_type)
         # What all keys have in common can be most of each. A sample will do.
         cache.centres[..., :size] = k[::_SAMPLED].mean(axis=0), v[::_SAMPLED].mean(axis=0)
         layout = AttentionLayout(

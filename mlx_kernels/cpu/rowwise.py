@@ -26,6 +26,9 @@ def norm(
     tokens, width = x.shape
     for token in share(team, tokens):
         row, sums, squares = at(x, token * width), simd.splat(0.0), simd.splat(0.0)
+        for i in range(0, width, WIDTH):  # Another core may have been the last to use this memory.
+            simd.prefetch_to_write(at(out, token * width), i)
+            simd.prefetch(row, width + i)
         if len(bias):
             for i in range(0, width, WIDTH):
                 sums = sums + load_until(row, i, width, 0.0)
@@ -48,6 +51,9 @@ def rotary(team: Team, x: HostArray, cos: HostArray, sin: HostArray, out: HostAr
     for token in share(team, tokens):
         for head in range(heads):
             source, target = head_at(x, token, head), head_at(out, token, head)
+            for i in range(0, size, WIDTH):
+                simd.prefetch_to_write(target, heads * size + i)
+                simd.prefetch(head_at(x, token + 1, head), i)
             for i in range(0, half, WIDTH):
                 a, b = load_until(source, i, half, 0.0), load_until(at(source, half), i, half, 0.0)
                 c = load_until(at(cos, token * half), i, half, 0.0)

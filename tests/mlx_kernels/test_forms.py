@@ -15,11 +15,11 @@ WIDE = "isa.FORM = replace(isa.AVX512_VNNI, name='wide', dot=isa.PORTABLE.dot, *
 WIDE = f"pairs = dict(pair_dot=isa.PORTABLE.pair_dot); {WIDE}"
 
 
-def run_kernel_tests(prelude, **environment):
-    files = [str(HERE / "test_ops.py"), str(HERE / "test_int8.py")]
+def run_kernel_tests(prelude, names=("ops", "int8", "quantised"), **environment):
+    files = [str(HERE / f"test_{name}.py") for name in names]
     program = (
         "import pytest; from dataclasses import replace; from mlx_batch.mlx_kernels.cpu import isa;"
-        f"{prelude}; exit(pytest.main(['-q', '-p', 'no:cacheprovider', *{files}]))"
+        f"{prelude}; exit(pytest.main(['-n0', '-pno:cacheprovider', *{files}]))"
     )
     command = [sys.executable, "-c", program]
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
@@ -41,14 +41,24 @@ def test_avx2_form():
 
 
 def test_avx512_tile_shape():
-    run_kernel_tests(WIDE)
+    from mlx_batch.mlx_kernels.cpu import isa
+
+    if isa.FORM is isa.AVX512_VNNI:
+        pytest.skip("The other tests run on it.")
+    run_kernel_tests(WIDE, ["int8"])
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="Needs LLVM's x86 target.")
 @pytest.mark.parametrize(
-    ("form", "instruction"), [("AVX512_VNNI", "vpdpbusd"), ("AVX2", "vpmaddubsw")]
+    ("form", "target", "instruction"),
+    [
+        ("AVX512_VNNI", "x86_64", "vpdpbusd"),
+        ("AVX2", "x86_64", "vpmaddubsw"),
+        ("NEON", "aarch64", "sdot"),
+    ],
 )
-def test_dot_product_compiles_to_its_instruction(form, instruction):
+def test_dot_product_compiles_to_its_instruction(form, target, instruction):
+    if target == "x86_64" != platform.machine():
+        pytest.skip("Its assembly needs LLVM's x86 parser.")
     from llvmlite import binding, ir
 
     from mlx_batch.mlx_kernels.cpu import isa
@@ -58,10 +68,12 @@ def test_dot_product_compiles_to_its_instruction(form, instruction):
     function = ir.Function(ir.Module(), ir.FunctionType(sums, [sums, values, values]), "dot")
     builder = ir.IRBuilder(function.append_basic_block())
     builder.ret(form.dot(builder, *function.args))
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
     module = binding.parse_assembly(str(function.module))
     module.verify()
     features = ",".join(f"+{name}" for name in form.needs)
-    machine = binding.Target.from_default_triple().create_target_machine(features=features)
+    machine = binding.Target.from_triple(f"{target}-linux-gnu").create_target_machine(
+        features=features
+    )
     assert instruction in machine.emit_assembly(module)

@@ -75,8 +75,27 @@ def test_planned_sizes_are_the_true_ones(cpu_ops, name):
     assert bits == sizes.cpu_bits(matrix.format, FORM.fine_group) <= 10
 
 
-@pytest.mark.parametrize("name", ["Q4_K", "Q5_K"])
+@pytest.mark.parametrize("name", [name for name in EXACT + WIDENED if "K" in name or "IQ" in name])
+def test_the_cpu_keeps_k_and_iq_weights_exactly_and_at_about_their_size(cpu_ops, name):
+    (matrix, floats), ops = from_gguf(name), cpu_ops(int8=True)
+    table = ops.embedding_table(matrix)
+    np.testing.assert_allclose(ops.embed(table, np.arange(ROWS)), floats, rtol=0, atol=1e-7)
+    assert ops.tied_weights(table) is table
+    assert sizes.cpu_bits(matrix.format, 0) <= matrix.format.stored_bits + 0.65
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "Q5_0", "Q6_K", "IQ2_XS", "IQ3_XXS", "IQ4_NL"])
+def test_sums_of_codes_cannot_overflow(cpu_ops, name):
+    """Each token is the signs of one output's weights, so all its products add up."""
+    (matrix, floats), ops = from_gguf(name), cpu_ops(int8=True)
+    x = np.concatenate([np.sign(floats), np.ones((1, COLUMNS), np.float32)])
+    found, expected = ops.linear(x, ops.linear_weights(matrix)), x @ floats.T
+    assert np.abs(found - expected).max() < 0.03 * np.abs(expected).max()
+
+
+@pytest.mark.parametrize("name", ["Q2_K", "Q3_K", "Q4_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"])
 def test_a_token_has_the_same_bits_in_any_batch(cpu_ops, name):
     matrix, many, one = from_gguf(name)[0], cpu_ops(True, threads=5), cpu_ops(True, threads=1)
-    alone = [one.linear(row[None], one.linear_weights(matrix)) for row in X]
-    assert many.linear(X, many.linear_weights(matrix)).tobytes() == np.concatenate(alone).tobytes()
+    weights = one.linear_weights(matrix, gated=True)
+    pieces = [one.linear(rows, weights, "silu") for rows in np.split(X, [1, 4])]
+    assert many.linear(X, weights, "silu").tobytes() == np.concatenate(pieces).tobytes()
