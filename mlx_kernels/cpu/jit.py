@@ -6,7 +6,7 @@ import math
 import threading
 import zlib
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -15,7 +15,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import sigutils
+from numba.core import cgutils, sigutils
 from numba.extending import intrinsic, register_jitable
 from platformdirs import user_cache_path
 
@@ -32,7 +32,6 @@ _give_way = types.ExternalFunction("sched_yield", types.int32())
 log = logging.getLogger(__name__)
 _INNER = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 _one_at_a_time = threading.Lock()  # Numba's fallback thread pool aborts if it is entered twice.
-_work: Function  # Each copy of `_launch` has its own.
 
 
 def helper(function: Function) -> Function:
@@ -47,52 +46,76 @@ def inlined(function: Function) -> Function:
     return compiled
 
 
-def _launch(threads: int, arguments: tuple[Any, ...]) -> None:
+@intrinsic
+def _call(_: Any, address: Any, team: Any, arguments: Any) -> Any:
+    """Call a kernel's work. Called by name, it would be compiled again in each of four wrappers."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        kinds, convention = (team, *arguments), context.call_conv
+        kind = convention.get_function_type(types.void, kinds).as_pointer()
+        values = args[1], *cgutils.unpack_tuple(builder, args[2])
+        work = builder.inttoptr(args[0], kind)
+        status, _ = convention.call_function(builder, work, types.void, kinds, values)
+        with builder.if_then(status.is_error, likely=False):
+            convention.return_status_propagate(builder, status)
+
+    return types.void(address, team, arguments), emit
+
+
+def _launch(address: int, threads: int, arguments: tuple[Any, ...]) -> None:
     counters = np.empty((1 + 3 * threads) * _LINE, np.int64)
     for i in range(len(counters)):  # Not np.zeros, which Numba would spread over the threads.
         counters[i] = 0
     if threads == 1:  # Starting the other threads takes longer than many a small job.
-        _work((np.int64(0), threads, counters), *arguments)  # noqa: F821
+        _call(address, (np.int64(0), threads, counters), arguments)
         return
     for thread in numba.prange(threads):
-        _work((np.int64(thread), threads, counters), *arguments)  # noqa: F821
+        _call(address, (np.int64(thread), threads, counters), arguments)
 
 
 class Kernel:
-    def __init__(self, dispatcher: Any, signature: Any) -> None:
-        self._dispatcher, self._signature = dispatcher, signature
+    """`kernel(threads, *arguments)` runs `work(team, *arguments)` on each thread."""
+
+    def __init__(self, signature: str, work: Function) -> None:
+        """signature: the arguments' types."""
+        self._signature, self._work, self._address = signature, work, 0
 
     def load(self) -> None:
         """Compile it, or read it from the cache. The first call would otherwise."""
-        if not self._dispatcher.overloads:
-            self._dispatcher.compile(self._signature)
-            self._dispatcher.disable_compile()
+        if not self._address:
+            kinds = sigutils.normalize_signature(self._signature)[0]
+            team = types.Tuple((types.int64, types.int64, types.int64[::1]))
+            self._launch = self._compile(
+                _launch, (types.int64, types.int64, types.Tuple(kinds)), parallel=True, nogil=True
+            )
+            [self._code] = self._compile(
+                self._work, (team, *kinds), error_model="numpy"
+            ).overloads.values()
+            self._address = self._code.library.get_pointer_to_function(
+                self._code.fndesc.mangled_name
+            )
+
+    def _compile(self, function: Function, kinds: tuple[Any, ...], **options: Any) -> Any:
+        # A copy under its own name: processes that add to one function's cache can mix it up.
+        copy = FunctionType(function.__code__, function.__globals__)
+        checksum = zlib.crc32(self._signature.encode())
+        copy.__qualname__ = f"{function.__name__}_{self._work.__name__}_{checksum:x}"
+        # Numba reads this setting once for each function, as it is decorated.
+        users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _cache_folder()
+        compiled = numba.njit(cache=True, no_cfunc_wrapper=True, **options)(copy)
+        numba.config.CACHE_DIR = users_folder
+        compiled.compile(types.void(*kinds))
+        compiled.disable_compile()
+        return compiled
 
     def __call__(self, threads: int, *arguments: Any) -> None:
         with _one_at_a_time:
             self.load()
-            self._dispatcher(threads, arguments)
+            self._launch(self._address, threads, arguments)
 
 
 def kernel(signature: str) -> Callable[[Function], Kernel]:
-    """Turn `work(team, *arguments)` into `run(threads, *arguments)`, which runs it on each thread.
-
-    `signature` has the arguments' types.
-    """
-
-    def compile_kernel(work: Function) -> Kernel:
-        # A copy with its own globals and name, since Numba cannot cache a closure over a function.
-        launch = FunctionType(_launch.__code__, globals() | {"_work": numba.njit(**_INNER)(work)})
-        launch.__qualname__ = f"{work.__name__}_{zlib.crc32(signature.encode()):x}"
-        # Numba reads this setting once for each function, as it is decorated.
-        users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _cache_folder()
-        compiled = numba.njit(parallel=True, nogil=True, cache=True)(launch)
-        numba.config.CACHE_DIR = users_folder
-        kinds = types.int64, types.Tuple(sigutils.normalize_signature(signature)[0])
-
-        return Kernel(compiled, kinds)
-
-    return compile_kernel
+    return partial(Kernel, signature)
 
 
 @cache
