@@ -39,9 +39,9 @@ def attend(
     scale: float,
     cap: float,
     threads: int,
+    out: HostArray,
 ) -> HostArray:
     q, k, v = map(simd.with_whole_heads, (q, k, v))
-    out = np.empty(q.shape, np.float32)
     places = layout.slots, layout.segment_bounds, layout.page_tables
     keys_seen, in_base_2 = (layout.key_starts, layout.key_stops), (scale / _LN2, cap / _LN2)
     KERNELS[cache.keys.dtype.type](threads, q, k, v, *cache, *places, *keys_seen, *in_base_2, out)

@@ -7,7 +7,8 @@ import numba
 import numpy as np
 
 from mlx_batch.mlx_kernels.cpu import attention, linear, rowwise, weights
-from mlx_batch.mlx_kernels.cpu.jit import Arena, ceil_div
+from mlx_batch.mlx_kernels.cpu.jit import ceil_div
+from mlx_batch.mlx_kernels.cpu.memory import Arena, Pool
 from mlx_batch.mlx_kernels.cpu.pages import TYPES, Cache, new_cache
 from mlx_batch.mlx_kernels.cpu.simd import with_whole_heads
 from mlx_batch.mlx_kernels.ops import PAGE_TOKENS, Activation, AttentionLayout, HostArray, Rounding
@@ -30,7 +31,7 @@ class CpuOps:
     def __init__(self, *, int8: bool, threads: int) -> None:
         self.int8, self.threads = int8, threads
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-        self._arena = Arena()
+        self._arena, self._pool = Arena(), Pool()
         self._text_type, self._image_type = TYPES if int8 else (np.float32, np.float32)
         each_step = (
             linear.multiply,
@@ -105,7 +106,9 @@ class CpuOps:
         activation: Activation | None = None,
         residual: HostArray | None = None,
     ) -> HostArray:
-        return linear.linear(np.ascontiguousarray(x), weights, activation, residual, self.threads)
+        return linear.linear(
+            np.ascontiguousarray(x), weights, activation, residual, self.threads, self._pool
+        )
 
     def _threads_for(self, x: HostArray) -> int:
         return self.threads if x.size > _WORTH_SHARING else 1
@@ -114,12 +117,12 @@ class CpuOps:
         return self.layer_norm(x, weight, _NO_BIAS, eps)
 
     def layer_norm(self, x: HostArray, weight: HostArray, bias: HostArray, eps: float) -> HostArray:
-        out = np.empty(x.shape, np.float32)
+        out = self._pool.empty(*x.shape)
         rowwise.norm(self._threads_for(x), np.ascontiguousarray(x), weight, bias, eps, out)
         return out
 
     def rotary(self, x: HostArray, cos: HostArray, sin: HostArray) -> HostArray:
-        out = np.empty(x.shape, np.float32)
+        out = self._pool.empty(*x.shape)
         rowwise.rotary(self._threads_for(x), with_whole_heads(x), cos, sin, out)
         return out
 
@@ -139,7 +142,9 @@ class CpuOps:
         scale: float,
         cap: float = 0,
     ) -> HostArray:
-        return attention.attend(q, k, v, cache, plan, scale, cap, self.threads)
+        return attention.attend(
+            q, k, v, cache, plan, scale, cap, self.threads, self._pool.empty(*q.shape)
+        )
 
     def full_attention(self, q: HostArray, k: HostArray, v: HostArray, scale: float) -> HostArray:
         tokens, heads, size = k.shape
@@ -156,7 +161,7 @@ class CpuOps:
             key_starts=np.zeros(tokens, np.int32),
             key_stops=np.full(tokens, tokens, np.int32),
         )
-        return attention.attend(q, k, v, cache, layout, scale, 0, self.threads)
+        return self.paged_attention(q, k, v, cache, layout, scale)
 
     def row_blocks(self, rows: int, width: int) -> Iterable[slice]:
         return in_pieces(rows, width)

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import math
 import threading
 import zlib
 from collections.abc import Callable
@@ -26,7 +25,6 @@ Function = Callable[..., Any]
 Team = tuple[int, int, HostArray]  # This thread's number, how many there are, and counters.
 _LINE = 8  # Counters are a cache line apart: one for all, and then three for each thread.
 
-_ARENA_BYTES = 256 << 20
 _give_way = types.ExternalFunction("sched_yield", types.int32())
 
 log = logging.getLogger(__name__)
@@ -194,25 +192,3 @@ def scratch(count: int) -> HostArray:
     """
     memory = np.empty(count + 16, np.float32)
     return memory[-np.int64(memory.ctypes.data) % 64 // 4 :]
-
-
-def aligned_zeros(shape: tuple[int, ...], dtype: type[np.generic] = np.float32) -> HostArray:
-    """Zeros that start on a cache line. The system gives large ones memory only once written."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.zeros(size + 64, np.uint8)
-    start = -memory.ctypes.data % 64
-    return memory[start : start + size].view(dtype).reshape(shape)
-
-
-class Arena:
-    """Cuts small arrays from large ones, for which NumPy asks the system for huge pages."""
-
-    def __init__(self) -> None:
-        self._left = np.empty(0, np.uint8)
-
-    def zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
-        size = math.prod(shape) * dtype.itemsize
-        if size > len(self._left):
-            self._left = aligned_zeros((max(size, _ARENA_BYTES),), np.uint8)
-        array, self._left = self._left[:size], self._left[ceil_div(size, 64) * 64 :]
-        return array.view(dtype).reshape(shape)

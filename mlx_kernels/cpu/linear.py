@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+from numba.extending import register_jitable
 
 from mlx_batch.mlx_kernels.cpu import codes, simd
 from mlx_batch.mlx_kernels.cpu.jit import (
@@ -15,6 +16,7 @@ from mlx_batch.mlx_kernels.cpu.jit import (
     scratch,
     take_task,
 )
+from mlx_batch.mlx_kernels.cpu.memory import Pool
 from mlx_batch.mlx_kernels.cpu.quantise import quantise_row
 from mlx_batch.mlx_kernels.cpu.simd import WIDTH, at, cast, load, load_until, store, store_until
 from mlx_batch.mlx_kernels.cpu.tiles import COLUMNS, ROWS, int8_tile, word_tile
@@ -56,14 +58,20 @@ def linear(
     activation: Activation | None,
     residual: HostArray | None,
     threads: int,
+    pool: Pool,
 ) -> HostArray:
     _, depth, outputs, _, group = w.form[:5].tolist()
-    # Room for the rounded rows: a byte for each value, and three words for each group.
-    rounded = np.empty((len(x) + ROWS) * (depth // 4 + 3 * depth // group) if group else 0, "f4")
-    out = np.empty((len(x), outputs), np.float32)
+    rounded = pool.empty(ceil_div(len(x), ROWS) * _panel_words(depth, group))
+    out = pool.empty(len(x), outputs)
     residual = _NO_ROWS if residual is None else residual
     multiply(threads, x, rounded, *w, _CURVES[activation], residual, out)
     return out
+
+
+@register_jitable
+def _panel_words(depth: int, group: int) -> int:
+    """Of rounded rows: a byte for each value, and three words for each group."""
+    return ROWS * (depth // 4 + 3 * depth // group) if group else 0
 
 
 @helper
@@ -100,14 +108,14 @@ def multiply(
     form, (tokens, outputs) = read_form(numbers), out.shape
     depth, group, parts = form.depth, form.group, 1 + form.gated
     groups, panel_words = (depth // group if group else 0), w.shape[1] * COLUMNS
-    row_words = depth // 4 + 3 * groups
+    rounded_words = _panel_words(depth, group)
     alone = group > 0 and 0 < tokens <= _FEW_ROWS  # Each thread is quickest with its own copy.
     if alone:
-        rounded = scratch(ROWS * row_words)
+        rounded = scratch(rounded_words)
 
     def rounded_row(top: int, r: int) -> tuple[Any, Any, Any, Any]:
         """Its place in the values, scales, offsets and sums of the panel that starts at `top`."""
-        values = at(rounded, top * row_words)
+        values = at(rounded, top // ROWS * rounded_words)
         scales = at(values, ROWS * depth // 4 + r)
         offsets = cast(at(scales, ROWS * groups), np.int32)
         sums = at(scales, (2 * ROWS + r) * groups - r)

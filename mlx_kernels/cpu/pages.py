@@ -11,7 +11,8 @@ import numpy as np
 
 from mlx_batch.mlx_kernels.cpu import simd
 from mlx_batch.mlx_kernels.cpu.isa import FORM
-from mlx_batch.mlx_kernels.cpu.jit import aligned_zeros, ceil_div, helper, inlined
+from mlx_batch.mlx_kernels.cpu.jit import ceil_div, helper, inlined
+from mlx_batch.mlx_kernels.cpu.memory import aligned_zeros
 from mlx_batch.mlx_kernels.cpu.simd import WIDTH, at, cast, lane, load, load_until, store
 from mlx_batch.mlx_kernels.ops import PAGE_TOKENS, HostArray
 

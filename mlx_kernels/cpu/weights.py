@@ -13,7 +13,6 @@ import numpy as np
 from mlx_batch.mlx_kernels.cpu import codes, quantise
 from mlx_batch.mlx_kernels.cpu.isa import FORM
 from mlx_batch.mlx_kernels.cpu.jit import (
-    Arena,
     Team,
     ceil_div,
     helper,
@@ -21,6 +20,7 @@ from mlx_batch.mlx_kernels.cpu.jit import (
     scratch,
     share,
 )
+from mlx_batch.mlx_kernels.cpu.memory import Arena
 from mlx_batch.mlx_kernels.cpu.simd import WIDTH, at, cast
 from mlx_batch.mlx_kernels.cpu.tiles import COLUMNS
 from mlx_batch.mlx_kernels.ops import HostArray, Rounding

@@ -110,3 +110,13 @@ def test_the_rounded_cache_cannot_overflow(cpu_ops):
     ones = np.ones((300, 1, 256), np.float32)
     found = attend_in_pieces(cpu_ops(True), ones, ones, -ones, [], 1000, 0)
     np.testing.assert_allclose(found, -1, rtol=0.002)
+
+
+def test_memory_is_used_again_only_once_no_view_is_left(cpu_ops):
+    ops, x, gain = cpu_ops(), np.ones((100, 100), np.float32), np.ones(100, np.float32)
+    view = ops.rms_norm(x, gain, 0).reshape(-1)[:5]
+    ops.rms_norm(x, 2 * gain, 0)
+    assert view.tolist() == [1] * 5
+    address = view.ctypes.data
+    del view
+    assert ops.rms_norm(x, gain, 0).ctypes.data == address
