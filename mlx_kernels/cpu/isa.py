@@ -115,7 +115,7 @@ AVX2 = Form(
     pair_dot=_pair_avx2,
     narrow_sums=True,
     fine_group=16,
-    coarse_group=64,
+    coarse_group=32,
 )
 NEON = Form(
     name="neon",

@@ -43,9 +43,6 @@ _POLYNOMIALS = {
 _CURVES = {
     name: (np.array(terms) / math.log(2)).astype(np.float32) for name, terms in _POLYNOMIALS.items()
 }
-# With so many rows for each thread, each keeps to its own, which are then in its cache from one
-# operation to the next. That is worth reading, or even expanding, the weights once for each thread.
-_OWN_ROWS, _OWN_ROWS_OF_CODES = 24, 128
 _FEW_ROWS = 4  # For which expanding codes costs more than it saves.
 _FEW_TILES = 2  # The processor fetches better by itself, if there is little else to do.
 _NO_ROWS = np.empty((0, 0), np.float32)
@@ -134,10 +131,8 @@ def multiply(
 
     row_bytes = depth if group else 4 * depth
     blocks = max(ceil_div(tokens * row_bytes, _BLOCK_BYTES), ceil_div(tokens, _MOST_BLOCK_ROWS), 1)
-    if tokens >= team[1] * (_OWN_ROWS_OF_CODES if form.reach else _OWN_ROWS):
-        blocks = ceil_div(blocks, team[1]) * team[1]
     block_rows, strips = ceil_div(tokens, blocks * ROWS) * ROWS, len(w) // parts
-    blocks = ceil_div(tokens, max(block_rows, 1))
+    blocks = ceil_div(tokens, max(block_rows, 1))  # Rounding up may have emptied the last.
     sums = scratch(parts * block_rows * COLUMNS)
     lines, scales = scratch(_SLICE // 4 * COLUMNS), scratch(_SLICE // WIDTH * COLUMNS)
     centres = scratch(groups * COLUMNS * form.biased)
@@ -169,20 +164,30 @@ def multiply(
                     y = y + load_until(at(residual, start), c, columns, 0.0)
                 store_until(at(out, start), c, columns, y)
 
+    def multiply_tile(row: int, rows: int, start: int, stop: int, right: Any, tile: Any) -> None:
+        # In floats: the whole product or, after that in int8, what the codes' centres add.
+        a, b, stride = at(x, row * depth + start), right[0], depth
+        if group:
+            values, row_scales, offsets, a = rounded_row(row, 0)
+            first, count = start // group * ROWS, (stop - start) // group
+            left = at(values, start * ROWS), at(row_scales, first), at(offsets, first)
+            before = at(tile, 0) if start else at(_ZEROS, 0)
+            in_bytes = cast(right[0], np.int8), right[1]
+            int8_tile(rows, left, in_bytes, count, group // WIDTH, tile, before)
+            b, stride = cast(at(centres, 0), np.uint32), groups
+        if not group or (form.biased and stop == depth):
+            length, adds = (groups if group else stop - start), start > 0 or group > 0
+            word_tile(rows, a, stride, b, COLUMNS, length, tile, COLUMNS, at(_ONES, 0), adds)
+
     def multiply_slice(top: int, panel: int, start: int) -> None:
         stop, bottom = min(start + _SLICE, depth), min(top + block_rows, tokens)
-        part, column = panel % parts, panel // parts * COLUMNS
-        right, right_scales = slice_of(panel, start, stop)
-        first, count = start // max(group, 1), (stop - start) // max(group, 1)
-        tiles, slice_lines = (
-            ceil_div(bottom - top, ROWS),
-            (stop - start) * panel_words // depth // WIDTH,
-        )
-        share = ceil_div(slice_lines, tiles) * WIDTH if tiles > _FEW_TILES else 0
-        ahead = at(w, panel * panel_words + stop * panel_words // depth)  # The next slice.
+        part, column, right = panel % parts, panel // parts * COLUMNS, slice_of(panel, start, stop)
+        # Each tile fetches its share of the next slice, and the places that it will write to.
+        tiles, words = ceil_div(bottom - top, ROWS), (stop - start) * panel_words // depth
+        share = ceil_div(words, tiles * WIDTH) * WIDTH if tiles > _FEW_TILES else 0
+        ahead = at(w, panel * panel_words + stop * panel_words // depth)
         for row in range(top, bottom, ROWS):
             rows = min(ROWS, tokens - row)
-            tile = at(sums, (part * block_rows + row - top) * COLUMNS)
             for i in range(0, share, WIDTH):
                 simd.prefetch(ahead, i)
             ahead = at(ahead, share)
@@ -191,47 +196,24 @@ def multiply(
                     simd.prefetch_to_write(at(out, (row + r) * outputs), c)
                     if len(residual):
                         simd.prefetch(at(residual, (row + r) * outputs), c)
-
-            # In floats: the whole product or, after that in int8, what the codes' centres add.
-            a, b, stride = at(x, row * depth + start), cast(right, np.float32), depth
-            if group:
-                values, row_scales, offsets, a = rounded_row(row, 0)
-                left = (
-                    at(values, start * ROWS),
-                    at(row_scales, first * ROWS),
-                    at(offsets, first * ROWS),
-                )
-                int8_tile(
-                    rows,
-                    left,
-                    (cast(right, np.int8), right_scales),
-                    count,
-                    group // WIDTH,
-                    tile,
-                    at(tile, 0) if start else at(_ZEROS, 0),
-                )
-                b, stride = at(centres, 0), groups
-            if not group or (form.biased and stop == depth):
-                length, adds = (groups if group else stop - start), start > 0 or group > 0
-                word_tile(rows, a, stride, b, COLUMNS, length, tile, COLUMNS, at(_ONES, 0), adds)
-
+            tile = at(sums, (part * block_rows + row - top) * COLUMNS)
+            multiply_tile(row, rows, start, stop, right, tile)
             if stop == depth:
                 finish(top, row, rows, panel)
+
+    def multiply_few_rows(panel: int) -> None:
+        own = panel_of(panel, w, factors, steps, table)
+        for r in range(tokens):
+            target = at(sums, (panel % parts * block_rows + r) * COLUMNS)
+            codes.multiply_row(own, form, rounded_row(0, r), target, at(scales, 0))
+        finish(0, 0, tokens, panel)
 
     task = take_task(team, 1, blocks * strips)
     while task >= 0:
         for panel in range(task % strips * parts, (task % strips + 1) * parts):
             if form.unit == 1 and tokens <= _FEW_ROWS:
-                own, tile = (
-                    panel_of(panel, w, factors, steps, table),
-                    at(sums, panel % parts * block_rows * COLUMNS),
-                )
-                for r in range(tokens):
-                    codes.multiply_row(
-                        own, form, rounded_row(0, r), at(tile, r * COLUMNS), at(scales, 0)
-                    )
-                finish(0, 0, tokens, panel)
-                continue
-            for start in range(0, depth, _SLICE):
-                multiply_slice(task // strips * block_rows, panel, start)
+                multiply_few_rows(panel)
+            else:
+                for start in range(0, depth, _SLICE):
+                    multiply_slice(task // strips * block_rows, panel, start)
         task = take_task(team, 1, blocks * strips)
