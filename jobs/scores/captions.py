@@ -27,7 +27,7 @@ _PLAIN = re.compile(r"(?:[a-z ]++|, )*+[. \n]*+")  # Most captions, which need o
 
 def words(text: str) -> list[str]:
     if _PLAIN.fullmatch(lower := text.lower()) and "cannot" not in lower:
-        return lower.rstrip(". \n").replace(", ", " ").split()
+        return lower.rstrip(". \n").replace(",", " ").split()
     return _WORD.findall(text.lower().replace("\u2019", "'"))
 
 

@@ -199,6 +199,11 @@ def test_words_are_the_penn_treebanks():
     assert " ".join(found) == "the man 's t-shirt is n't u.s. size 3.5 at 10:30 can not & wo n't"
 
 
+@pytest.mark.parametrize("end", ["", ".", ",", ", ", ", .", ", \n"])
+def test_a_caption_cut_short_keeps_no_punctuation(end):
+    assert words(f"A dog, a cat{end}") == ["a", "dog", "a", "cat"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
