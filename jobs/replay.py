@@ -18,7 +18,7 @@ from mlx_batch.pipeline.errors import UsageError
 from mlx_batch.pipeline.run.folder import Run
 from mlx_batch.pipeline.run.prepare import readied
 from mlx_batch.pipeline.run.questions import Question
-from mlx_batch.pipeline.run.record import differences, make_record
+from mlx_batch.pipeline.run.record import differences, kernel_differences, make_record
 from mlx_batch.pipeline.run.setup import Setup
 from mlx_batch.pipeline.run.walk import Tally
 from mlx_batch.pipeline.run.worker import Worker
@@ -119,6 +119,8 @@ def _compare(run: Run, setup: Setup, source: Source, worker: Worker) -> Replayed
                 differs(key, "it is no longer in the input")
 
     worker.start([setup])
+    for change in kernel_differences(run.record.get("kernels_ran", {}), worker.usage().kernels_ran):
+        log.warning("This is not the same run: %s.", change)
     with showing_progress(len(rows)) as progress:
         for results in worker.answer(readied([setup], questions())):
             for found in form.table(results).select(columns).to_pylist():

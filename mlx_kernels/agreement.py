@@ -73,6 +73,7 @@ def _products(matrix: Matrix, ops: Ops) -> list[Array]:
         ),
         *(ops.linear(few, gated, activation, residual) for activation in get_args(Activation)),
         ops.linear(few[:1], ops.tied_weights(table)),
+        ops.linear(ops.activations(x), ops.tied_weights(table), prompts=range(11, 60))[:60],
         ops.embed(table, np.array([rows - 1, 0], np.int32)),
     ]
 

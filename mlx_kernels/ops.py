@@ -43,7 +43,7 @@ class Ops(Protocol):
 
     @property
     def kernels_ran(self) -> Mapping[str, str]:
-        """For each custom GPU kernel in use: its language, or "definition" if that ran instead."""
+        """For each custom GPU kernel: its language, or "definition" if it failed its self-check."""
 
     def for_images(self) -> "Ops":
         """For an encoder, whose shapes depend on its one image alone."""
@@ -95,8 +95,13 @@ class Ops(Protocol):
         weights: Handle,
         activation: Activation | None = None,
         residual: Array | None = None,
+        prompts: range | None = None,
     ) -> Array:
-        """activation(x @ weight.T + bias) + residual, or activation(gate) * up + residual."""
+        """activation(x @ weight.T + bias) + residual, or activation(gate) * up + residual.
+
+        prompts: the tokens of prompts; by default, all. Those before are of answers, and may take
+        another kernel, as no batch setting changes which a token is. Those after are filler.
+        """
 
     def rms_norm(self, x: Array, weight: Array, eps: float) -> Array:
         """Normalise [tokens, width] by its root mean square."""

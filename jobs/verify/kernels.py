@@ -1,6 +1,6 @@
 """Compares each operation with its definition, on the model's own shapes and weights."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 
 from mlx_batch.jobs.verify.check import Check
@@ -29,17 +29,10 @@ def kernel_checks(setup: Setup) -> Iterator[Check]:
         error = agreement.worst_error(agreement.results(case, ops), wanted)
         limit = _EXACT if device.exact or name == agreement.NEVER_ROUNDED else _ROUNDED
         yield Check(name, error <= limit, f"error {error:.2g}, limit {limit:g}")
-    if device.on_mlx and device.kernels != "mlx":
-        yield from _self_checks(ops.kernels_ran, text.head_size)
-
-
-def _self_checks(ran: Mapping[str, str], head_size: int) -> Iterator[Check]:
-    from mlx_batch.mlx_kernels.gpu.launch import PagedDecode
-
-    for name, form in ran.items():
+    for name, form in ops.kernels_ran.items():
         if form != "definition":
             yield Check(name, True, f"the {form} kernel passed its self-check")
-        elif name != "paged_decode" or PagedDecode.takes(head_size):
+        else:
             yield Check(name, False, "it failed its self-check, so runs use its definition")
 
 

@@ -105,6 +105,7 @@ class CpuOps:
         weights: weights.Weights,
         activation: Activation | None = None,
         residual: HostArray | None = None,
+        prompts: range | None = None,
     ) -> HostArray:
         return linear.linear(
             np.ascontiguousarray(x), weights, activation, residual, self.threads, self._pool

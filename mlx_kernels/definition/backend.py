@@ -19,6 +19,7 @@ from mlx_batch.mlx_kernels.quantised import Matrix, Quantised
 from mlx_batch.mlx_kernels.sizes import WIDENED_GROUP
 
 _CHUNK = 128  # Columns of logits that `top_k` first judges by their best.
+_FEW_TOKENS = 8  # For more, it pays to turn blocks into floats once and use MLX's own product.
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,8 +141,15 @@ class MlxOps:
         weights: Linear,
         activation: Activation | None = None,
         residual: mx.array | None = None,
+        prompts: range | None = None,
     ) -> mx.array:
-        y, bias = weights.matrix.product(x, self.tile_rows), weights.bias
+        matrix, bias = weights.matrix, weights.bias
+        if isinstance(matrix, InBlocks) and matrix.has_kernel:
+            if not self._strict:
+                prompts = range(len(x), len(x)) if len(x) <= _FEW_TOKENS else None
+            y = matrix.product(x, self.tile_rows, prompts)
+        else:
+            y = matrix.product(x, self.tile_rows)
         if weights.gated:
             gate, up = mx.split(y if bias is None else y + bias, 2, axis=-1)
             return self._epilogue(gate, None, activation, up, residual)
@@ -169,7 +177,7 @@ class MlxOps:
 
     def attention_plan(self, layout: AttentionLayout) -> paging.Plan:
         # A custom kernel sums in one order whatever the shapes. MLX's own operations do not.
-        rows = self.tile_rows if self.kernels_ran.get("paged_decode") == "definition" else None
+        rows = None if self._kernels.runs("paged_decode") else self.tile_rows
         return paging.plan(layout, strict=self._strict, decode_rows=rows)
 
     def paged_attention(

@@ -16,7 +16,6 @@ from mlx_batch.mlx_kernels.gpu.kernels import Blocks, Kernels
 from mlx_batch.mlx_kernels.quantised import Quantised, in_pieces, pack_codes
 from mlx_batch.mlx_kernels.sizes import WIDENED_BITS, WIDENED_GROUP
 
-_FEW_TOKENS = 8  # For more, it pays to turn blocks into floats once and use MLX's own product.
 _MOST_FLOATS = 1 << 26  # Made from blocks at once.
 
 
@@ -64,9 +63,25 @@ class InBlocks:
     kernels: Kernels
     dtype: mx.Dtype
 
-    def product(self, x: mx.array, tile_rows: int | None) -> mx.array:
-        if tile_rows is None and len(x) <= _FEW_TOKENS:
-            return self.kernels.block_product(x, self.blocks)
+    @property
+    def has_kernel(self) -> bool:
+        """For a product. Only that kernel, and not its definition, sums in one order."""
+        return self.kernels.runs(f"block_product {self.blocks.kind}")
+
+    def product(self, x: mx.array, tile_rows: int | None, prompts: range | None = None) -> mx.array:
+        """The kernel takes the tokens before `prompts`, and those after it get zeros."""
+        if prompts is None:
+            return self._as_floats(x, tile_rows)
+        parts = []
+        if prompts.start:
+            parts.append(self.kernels.block_product(x[: prompts.start], self.blocks))
+        if prompts:
+            parts.append(self._as_floats(x[prompts.start : prompts.stop], tile_rows))
+        if filler := len(x) - prompts.stop:
+            parts.append(mx.broadcast_to(mx.array(0, x.dtype), (filler, parts[0].shape[1])))
+        return mx.concatenate(parts)
+
+    def _as_floats(self, x: mx.array, tile_rows: int | None) -> mx.array:
         outputs, inputs = self.blocks.shape
         parts: list[mx.array] = []
         for start in range(0, outputs, step := max(1, _MOST_FLOATS // inputs)):

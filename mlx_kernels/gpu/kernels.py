@@ -23,8 +23,8 @@ class Kernels:
 
     launcher: stands in for `mx.fast.metal_kernel` or `mx.fast.cuda_kernel`.
 
-    Kernels load 16 bytes at a time, so the cache and `x` must not be slices that start between
-    multiples of eight values.
+    CUDA loads 16 bytes at a time, and stops with an error if the cache or `x` is a slice that
+    starts between two such boundaries. Whole rows of either never do. Metal takes any slice.
     """
 
     def __init__(self, language: Language | None, launcher: Launcher | None = None) -> None:
@@ -32,8 +32,12 @@ class Kernels:
             language, launcher or getattr(mx.fast, f"{language}_kernel")
         )
         self._chosen: dict[tuple[Any, ...], Operation] = {}
-        # For each kernel in use: its language, or "definition" if any variant of it runs as that.
+        # For each kernel that was checked: its language, or "definition" if any variant failed.
         self.ran: dict[str, str] = {}
+
+    def runs(self, name: str) -> bool:
+        """Whether this kernel has passed its self-check."""
+        return self.ran.get(name, "definition") != "definition"
 
     def prepare_decode(self, heads: int, kv_heads: int, size: int, dtype: mx.Dtype) -> None:
         """Check `paged_decode` for these shapes now, rather than at its first use."""
@@ -112,7 +116,7 @@ class Kernels:
                     name,
                     error,
                 )
+            if self.ran.get(name) != "definition":
+                self.ran[name] = form
         self._chosen[name, *variant] = chosen
-        if self.ran.get(name) != "definition":
-            self.ran[name] = form
         return chosen

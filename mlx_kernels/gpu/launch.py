@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_batch.mlx_kernels.gpu.blocks import Blocks, block_sizes, code_table
-from mlx_batch.mlx_kernels.gpu.program import LEAST_INPUT, THREADS, WARPS, Compiler
+from mlx_batch.mlx_kernels.gpu.program import LEAST_INPUT, MOST_GROUPS, THREADS, WARPS, Compiler
 from mlx_batch.mlx_kernels.ops import PAGE_TOKENS
 
 _MOST_HEADS = 8  # For one reading of a KV head. Each takes about a dozen registers.
@@ -44,6 +44,16 @@ class PagedDecode:
         most_splits: int = _MOST_SPLITS,
     ) -> mx.array:
         rows, heads, size = q.shape
+        if rows > MOST_GROUPS:
+            halves = (
+                mx.split(each, [rows // 2]) for each in (q, page_tables, key_starts, key_stops)
+            )
+            return mx.concatenate(
+                [
+                    self(own, keys, values, table, starts, stops, scale, cap, most_splits)
+                    for own, table, starts, stops in zip(*halves, strict=True)
+                ]
+            )
         # A wider table only adds splits that a shorter row leaves empty.
         splits = min(_pieces(page_tables.shape[1] * PAGE_TOKENS, THREADS), most_splits)
         partial = self._split(

@@ -14,6 +14,7 @@ WARPS = 4  # In a threadgroup. Metal allows fewer threads to a kernel with many 
 THREADS = 32 * WARPS
 # MLX gives a smaller input another address space in Metal, and so compiles another kernel.
 LEAST_INPUT = 8
+MOST_GROUPS = 65_535  # Along y or z, in CUDA.
 
 # This opens every body, as MLX declares only those of Metal's attributes that a body names.
 _PLACE = {
@@ -41,7 +42,9 @@ class Program:
         dtype: mx.Dtype,
         groups: tuple[int, int, int],
     ) -> list[mx.array]:
-        """groups: whole threadgroups, which both languages launch alike. y, z: at most 65,535."""
+        """groups: whole threadgroups, which both languages launch alike."""
+        if max(groups[1:]) > MOST_GROUPS:
+            raise ValueError(f"A grid of {groups} threadgroups is more than a GPU can launch.")
         # MLX writes the signature from the arrays, so other types make a kernel that is unchecked.
         for (name, expected), array in zip(self.input_types.items(), inputs, strict=True):
             if array.dtype != expected:

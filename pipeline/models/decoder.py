@@ -35,6 +35,7 @@ class _Places(NamedTuple):
     cos: Array
     sin: Array
     plan: Handle
+    prompts: range  # See `Ops.linear`.
 
 
 class _Layer:
@@ -65,22 +66,25 @@ class _Layer:
             self.before_mlp = norm("post_attention_layernorm")
 
     def __call__(self, x: Array, places: _Places, cache: Handle) -> Array:
-        ops, spec = self.ops, self.spec
-        q, k, v = split_heads(self.qkv(self.before_attention(x)), spec.heads, spec.kv_heads)
+        ops, spec, prompts = self.ops, self.spec, places.prompts
+        qkv = self.qkv(self.before_attention(x), prompts=prompts)
+        q, k, v = split_heads(qkv, spec.heads, spec.kv_heads)
         if spec.head_norms:
             q, k = self.q_norm(q), self.k_norm(k)
         q, k = ops.rotary(q, places.cos, places.sin), ops.rotary(k, places.cos, places.sin)
         mixed = ops.paged_attention(
             q, k, v, cache, places.plan, spec.query_scale, spec.attention_cap
         )
-        x = self._added(x, mixed, self.out, self.after_attention)
-        hidden = ops.linear(self.before_mlp(x), self.up, spec.activation)
-        return self._added(x, hidden, self.down, self.after_mlp)
+        x = self._added(x, mixed, self.out, self.after_attention, prompts)
+        hidden = ops.linear(self.before_mlp(x), self.up, spec.activation, prompts=prompts)
+        return self._added(x, hidden, self.down, self.after_mlp, prompts)
 
-    def _added(self, x: Array, hidden: Array, weights: Handle, norm: Layer | None) -> Array:
+    def _added(
+        self, x: Array, hidden: Array, weights: Handle, norm: Layer | None, prompts: range
+    ) -> Array:
         if norm is None:
-            return self.ops.linear(hidden, weights, residual=x)
-        return x + norm(self.ops.linear(hidden, weights))
+            return self.ops.linear(hidden, weights, residual=x, prompts=prompts)
+        return x + norm(self.ops.linear(hidden, weights, prompts=prompts))
 
 
 class Decoder:
@@ -123,7 +127,8 @@ class Decoder:
         places = []
         for kind, layout in zip(spec.kinds, batch.layouts, strict=True):
             cos, sin = map(ops.array, kind.rope.cos_and_sin(batch.positions))
-            places.append(_Places(cos, sin, ops.attention_plan(layout)))
+            prompts = range(layout.decoding, len(layout.slots))
+            places.append(_Places(cos, sin, ops.attention_plan(layout), prompts))
         for i, layer in enumerate(self._layers):
             x = layer(x, places[self._kind_of[i]], cache[i])
             if i < len(deep):
@@ -132,5 +137,7 @@ class Decoder:
             ops.start(x)
             return None
         x = self._norm(x[ops.array(batch.logit_rows)])
-        logits = xp.asarray(ops.linear(x, self._head), dtype=xp.float32)
+        # Each of these gives a token of an answer.
+        logits = ops.linear(x, self._head, prompts=range(len(x), len(x)))
+        logits = xp.asarray(logits, dtype=xp.float32)
         return xp.tanh(logits / spec.logit_cap) * spec.logit_cap if spec.logit_cap else logits

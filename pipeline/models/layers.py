@@ -55,8 +55,11 @@ def load_linear(
 
 def load_side_by_side(
     ops: Ops, weights: Weights, outputs: Mapping[str, int], inputs: int, rounding: Rounding = "fine"
-) -> Layer:
-    """The named layers' outputs, joined. Neighbours in the same format are one product."""
+) -> Callable[..., Array]:
+    """The named layers' outputs, joined. Neighbours in the same format are one product.
+
+    It takes x, and `prompts` as `Ops.linear` does.
+    """
 
     def format_of(item: tuple[str, int]) -> object:
         return weights.find(f"{item[0]}.weight", (item[1], inputs)).format
@@ -67,7 +70,9 @@ def load_side_by_side(
     ]
     if len(handles) == 1:
         return partial(ops.linear, weights=handles[0])
-    return lambda x: ops.xp.concatenate([ops.linear(x, each) for each in handles], axis=1)
+    return lambda x, prompts=None: ops.xp.concatenate(
+        [ops.linear(x, each, prompts=prompts) for each in handles], axis=1
+    )
 
 
 def load_rms_norm(ops: Ops, weights: Weights, width: int, eps: float, offset: float = 0) -> Layer:

@@ -22,7 +22,7 @@ from mlx_batch.pipeline.config import Config
 from mlx_batch.pipeline.errors import UsageError
 from mlx_batch.pipeline.run.device import Device, choose_device
 from mlx_batch.pipeline.run.questions import Question
-from mlx_batch.pipeline.run.record import differences, engine_identity
+from mlx_batch.pipeline.run.record import differences, engine_identity, kernel_differences
 from mlx_batch.pipeline.run.results import Result
 from mlx_batch.pipeline.run.setup import Setup
 from mlx_batch.pipeline.run.task import Task
@@ -62,6 +62,12 @@ class _Actor:
                 if changes := list(differences(identity, engine_identity(setups[-1]))):
                     raise UsageError(f"Its answers would differ: {'; '.join(changes)}.")
             self._worker.start(setups)
+            # The run's record was written before any actor had loaded, so it allows no failure.
+            if changes := list(kernel_differences({}, self._worker.usage().kernels_ran)):
+                raise UsageError(
+                    f"Its answers would differ: {'; '.join(changes)}. "
+                    "engine.kernels=mlx runs without custom kernels."
+                )
             self._plan = plan.number
         began = time.perf_counter()
         results = [result for step in self._worker.answer(questions) for result in step]

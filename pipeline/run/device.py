@@ -97,8 +97,9 @@ class Device:
 
 def choose_device(config: Config) -> Device:
     engine, exact = config.engine, config.model.precision == "float32"
-    if exact:
-        os.environ.setdefault("MLX_ENABLE_TF32", "0")  # Or a GPU's float32 products are rounded.
+    # Or a GPU's float32 products are rounded. At any precision, as MLX reads it once in a process:
+    # a run's answers must not depend on which other runs share that.
+    os.environ.setdefault("MLX_ENABLE_TF32", "0")
     # Or MLX on CUDA ends a run that has seen some hundreds of shapes, as images of any size give.
     os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")
     threads = engine.threads or _cores()

@@ -9,7 +9,7 @@ from mlx_batch.pipeline.dataset.slices import Source
 from mlx_batch.pipeline.errors import OtherRunError, UsageError
 from mlx_batch.pipeline.run.folder import Run
 from mlx_batch.pipeline.run.layout import Layout
-from mlx_batch.pipeline.run.record import differences, make_record
+from mlx_batch.pipeline.run.record import differences, kernel_differences, make_record
 from mlx_batch.pipeline.run.setup import Setup
 from mlx_batch.pipeline.storage import AnyPath, locate
 
@@ -62,5 +62,8 @@ class Job:
         stored = self.run.record
         if self.source.listing and self.source.listing == stored["input"]["listing"]:
             stored["identity"]["input"]["hash"] = self.source.fingerprint  # Rows are checked.
-        if changes := "; ".join(differences(stored["identity"], self.record["identity"])):
+        found = list(differences(stored["identity"], self.record["identity"]))
+        if "kernels_ran" in self.record:  # The model has loaded.
+            found += kernel_differences(stored.get("kernels_ran", {}), self.record["kernels_ran"])
+        if changes := "; ".join(found):
             raise OtherRunError(f"{self.run.path} holds another run: {changes}. {_ADVICE}")

@@ -67,7 +67,8 @@ def _working_bytes(text: DecoderSpec, device: Device, pass_tokens: int) -> int:
     """
     if device.kind != "gpu":
         return 0
-    return 4 * _WORKING_COPIES * (_MOST_PARALLEL * text.vocab_size + pass_tokens * text.mlp_width)
+    logits = max(_MOST_PARALLEL, device.tile_rows or 0) * text.vocab_size
+    return 4 * _WORKING_COPIES * (logits + pass_tokens * text.mlp_width)
 
 
 def _shown(size: int) -> str:

@@ -34,6 +34,7 @@ def engine_identity(setup: Setup) -> dict[str, Any]:
             "exact_weights": device.exact,
             "strict": device.strict,
             "numerics": _NUMERICS,
+            "mlx": version("mlx") if device.on_mlx else None,  # Its kernels decide the rounding.
         },
     }
 
@@ -96,6 +97,16 @@ def differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
             yield from differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
     elif old != new:
         yield f"{key} was {old!r} and is now {new!r}"
+
+
+def kernel_differences(old: Mapping[str, str], new: Mapping[str, str]) -> Iterator[str]:
+    """Between two `kernels_ran`. A definition rounds unlike the kernel that it replaces.
+
+    This much of a run's identity is known only once the model has loaded.
+    """
+    before, now = ({n for n, form in ran.items() if form == "definition"} for ran in (old, new))
+    yield from (f"the {name} kernel now fails its self-check" for name in sorted(now - before))
+    yield from (f"the {name} kernel had failed its self-check" for name in sorted(before - now))
 
 
 def _hash(text: str) -> str:

@@ -67,7 +67,7 @@ def test_what_cannot_be_fused_has_its_scores_in_pieces(monkeypatch):
 
 def test_the_cache_is_written_in_place_while_the_device_is_behind():
     # One short operation, as MLX itself waits once it has queued some dozens.
-    kernels = SimpleNamespace(ran={}, paged_decode=lambda q, k, v, *_: k[:1] + v[:1])
+    kernels = SimpleNamespace(runs=lambda _: True, paged_decode=lambda q, k, v, *_: k[:1] + v[:1])
     ops = MlxOps(gpu=HAS_GPU, dtype="float32", kernels=kernels)
     cache, x, slow = ops.kv_cache(4096, 1, 16), mx.ones((1, 1, 16)), mx.ones((200, 200))
     cache.reserve(4096 * 64)

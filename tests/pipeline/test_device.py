@@ -1,5 +1,6 @@
 """Choosing the device, and fitting a model to it. The GPUs' own figures are made up here."""
 
+import os
 import sys
 
 import mlx.core as mx
@@ -54,6 +55,12 @@ def test_limits_come_from_the_gpus_own_figures(monkeypatch, language):
     gpu.load_ops()
     on_metal = {"wired": 10 << 30, "memory": 10 << 30} if language == "metal" else {}
     assert limits == {"cache": 1 << 30} | on_metal
+
+
+def test_float32_products_are_not_rounded_whichever_run_comes_first(monkeypatch):
+    monkeypatch.delenv("MLX_ENABLE_TF32")
+    device.choose_device(compose("model.precision=auto").config)
+    assert os.environ["MLX_ENABLE_TF32"] == "0"
 
 
 def test_a_model_that_leaves_no_room_to_work_is_refused(command, monkeypatch):

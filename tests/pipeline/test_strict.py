@@ -10,6 +10,7 @@ import pytest
 
 from mlx_batch.mlx_kernels.definition import paging
 from mlx_batch.mlx_kernels.gpu import attention
+from mlx_batch.pipeline.run import record
 from mlx_batch.pipeline.sampler.chain import Sampler
 from tests.pipeline.test_invariance import ALONE, COLUMNS, SAMPLED
 
@@ -88,10 +89,15 @@ def test_bit_for_bit_on_this_device(answers, as_gpu, sixteen_bits):
 
 
 @pytest.mark.parametrize("kernels", ["auto", "mlx"])
-def test_strict_is_part_of_the_identity_where_it_has_an_effect(command, kernels):
+def test_strict_and_mlx_are_in_the_identity_where_they_have_an_effect(
+    command, monkeypatch, kernels
+):
     job = "run", "input.limit=1", f"engine.kernels={kernels}"
     assert command(*job).status == 0
     in_force = json.loads(Path("out/run.json").read_text())["engine"]
     on_mlx = in_force["kernels"] in ("mlx", "metal", "cuda")
     status, _, err = command(*job, "engine.strict=false")
     assert (status, "engine.strict was True" in err) == (2 * on_mlx, on_mlx)
+    monkeypatch.setattr(record, "version", lambda _: "99")
+    status, _, err = command(*job)
+    assert (status, "engine.mlx was" in err) == (2 * on_mlx, on_mlx)

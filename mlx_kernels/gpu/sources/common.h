@@ -5,7 +5,7 @@ typedef float type_float32;
 typedef ELEMENT T;
 
 // Eight neighbouring values, which move to and from memory as one vector.
-struct alignas(16) Packed {
+struct VECTOR_ALIGNED Packed {
   T at[8];
 };
 

@@ -3,6 +3,7 @@
 #define FUNCTION __device__ __forceinline__
 #define DEVICE
 #define SHARED __shared__
+#define VECTOR_ALIGNED alignas(16)  // The hardware reports an address that is not.
 #define UNROLL _Pragma("unroll")
 #define BARRIER() __syncthreads()
 

@@ -3,6 +3,7 @@
 #define FUNCTION inline __attribute__((always_inline))
 #define DEVICE device
 #define SHARED threadgroup
+#define VECTOR_ALIGNED  // Only as one value is, like the vectors of MLX's own matrix product.
 #define UNROLL _Pragma("clang loop unroll(full)")
 #define BARRIER() threadgroup_barrier(mem_flags::mem_threadgroup)
 

@@ -20,4 +20,5 @@ def kernels(request):
         pytest.skip("There is no GPU.")
     with mx.stream(device):
         yield kernels
-    assert set(kernels.ran.values()) == {form}  # No definition stood in for a kernel.
+    # No definition stood in for a kernel.
+    assert set(kernels.ran.values()) == {form} - {"definition"}

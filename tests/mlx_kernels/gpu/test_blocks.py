@@ -47,6 +47,12 @@ def test_a_token_is_the_same_in_any_batch(kernels):
         assert mx.array_equal(kernels.block_product(x[some], matrix), together[some])
 
 
+def test_metal_takes_a_slice_that_starts_anywhere():
+    kernels, matrix = Kernels("metal", Shim("metal")), block_case("IQ4_NL", 5, 2)
+    x = inputs(2, matrix, mx.float32).reshape(1, -1)[:, 1:65]
+    assert_rounded(kernels.block_product(x, matrix), floats(x) @ reference(matrix).T, mx.float32)
+
+
 def test_other_shapes_compile_nothing_new():
     kernels = Kernels("metal", shim := Shim("metal"))
     for count in (1, 7, 9):

@@ -2,6 +2,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from mlx_batch.mlx_kernels.gpu import launch, program
 from mlx_batch.mlx_kernels.gpu.check import decode_case
 from mlx_batch.mlx_kernels.gpu.kernels import Kernels
 from tests.mlx_kernels.gpu.close import assert_rounded, floats
@@ -65,6 +66,16 @@ def test_a_row_is_the_same_alone_and_beside_a_very_long_one(kernels):
         )
 
 
+def test_more_rows_than_a_grid_holds(monkeypatch):
+    kernels, case = Kernels("cuda", Shim("cuda")), decode_case(SPANS[:7], 4, 2, 16, mx.float32)
+    expected = kernels.paged_decode(*case, 0.25)
+    monkeypatch.setattr(program, "MOST_GROUPS", 3)
+    with pytest.raises(ValueError, match="more than a GPU can launch"):
+        kernels.paged_decode(*case, 0.25)
+    monkeypatch.setattr(launch, "MOST_GROUPS", 3)
+    assert mx.array_equal(kernels.paged_decode(*case, 0.25), expected)
+
+
 def test_a_nan_stays_in_its_row(kernels):
     q, keys, values, tables, *span = decode_case(SPANS, 4, 2, 16, mx.float32)
     keys[tables[7, 5].item() * 64] = mx.nan
@@ -86,4 +97,4 @@ def test_a_head_size_without_a_kernel_runs_the_definition(size, caplog):
     kernels, case = Kernels("metal"), (*decode_case(SPANS, 2, 1, size, mx.float32), 0.1, 0)
     with mx.stream(mx.cpu):
         assert_rounded(kernels.paged_decode(*case), reference(*case), mx.float32)
-    assert kernels.ran == {"paged_decode": "definition"} and not caplog.records
+    assert not kernels.ran and not caplog.records

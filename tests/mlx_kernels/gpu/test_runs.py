@@ -6,10 +6,15 @@ from pathlib import Path
 import gguf
 import mlx.core as mx
 import numpy as np
+import pyarrow as pa
 import pytest
 
-from mlx_batch.pipeline.run import setup, worker
+import mlx_batch
+from benchmarks.forcing import prepared
+from mlx_batch.mlx_kernels.definition.matrices import InBlocks
+from mlx_batch.pipeline.run import cluster, setup, worker
 from mlx_batch.pipeline.run.device import Device
+from mlx_batch.pipeline.run.record import engine_identity
 from tests.conftest import results, write_parquet
 from tests.mlx_kernels.gpu.shim import Shim
 from tests.tiny.rewrite import rewrite
@@ -37,13 +42,29 @@ def run(command):
 def use(monkeypatch):
     """Later runs take this shim for their GPU."""
 
-    def use(shim):
-        device = Device("cpu", "shim", shim.language, "float32", True, 1, 1 << 32, strict=False)
+    def use(shim, strict=False):
+        device = Device("cpu", "shim", shim.language, "float32", True, 1, 1 << 32, strict, 8)
         monkeypatch.setattr(mx.fast, f"{shim.language}_kernel", shim)
-        for module in setup, worker:
+        for module in setup, worker, cluster:
             monkeypatch.setattr(module, "choose_device", lambda _: device)
 
     return use
+
+
+@pytest.fixture
+def in_blocks(converted):
+    def tensor(name, data):
+        if data.ndim == 1 or data.shape[1] % 32:
+            return name, data, None
+        # The package cannot write IQ4_NL. Q4_0 has its layout, and steps about a 16th the size.
+        types = gguf.GGMLQuantizationType
+        return name, gguf.quantize(data / 16, types.Q4_0), types.IQ4_NL
+
+    return rewrite(converted("qwen3_vl-gguf") / "model.gguf", Path("a.gguf"), tensor=tensor)
+
+
+def spoilt(text):
+    return text.replace("static_cast<T>(", "static_cast<T>(1.1f * ")
 
 
 def assert_same_answers(found, expected):
@@ -62,22 +83,52 @@ def test_a_model_with_a_window_and_a_cap(run, use, tiny):
 
 @pytest.mark.parametrize("form", ["metal", "definition"])
 def test_a_model_in_blocks_with_right_kernels_and_with_wrong_ones(
-    run, use, converted, caplog, form
+    run, use, in_blocks, caplog, form
 ):
-    def in_blocks(name, data):
-        if data.ndim == 1 or data.shape[1] % 32:
-            return name, data, None
-        # The package cannot write IQ4_NL. Q4_0 has its layout, and steps about a 16th the size.
-        types = gguf.GGMLQuantizationType
-        return name, gguf.quantize(data / 16, types.Q4_0), types.IQ4_NL
-
-    def spoilt(text):
-        return text.replace("static_cast<T>(", "static_cast<T>(1.1f * ")
-
-    model = rewrite(converted("qwen3_vl-gguf") / "model.gguf", Path("a.gguf"), tensor=in_blocks)
-    expected, _ = run(rewrite(model, Path("floats.gguf")), "plain")
+    expected, _ = run(rewrite(in_blocks, Path("floats.gguf")), "plain")
     use(Shim("metal") if form == "metal" else Shim("metal", spoilt))
-    rows, ran = run(model, "kernels")
+    rows, ran = run(in_blocks, "kernels")
     assert ran == dict.fromkeys(["paged_decode", *IN_BLOCKS], form)
     assert caplog.text.count("failed its self-check") == (3 if form == "definition" else 0)
     assert_same_answers(rows, expected)
+
+
+def test_when_strict_only_prompts_turn_blocks_into_floats(run, use, in_blocks, monkeypatch):
+    expected, _ = run(rewrite(in_blocks, Path("floats.gguf")), "plain")
+    use(Shim("cuda"), strict=True)  # It also traps any load that is not aligned.
+    as_floats, tokens = InBlocks._as_floats, []
+    monkeypatch.setattr(
+        InBlocks, "_as_floats", lambda m, x, rows: tokens.append(len(x)) or as_floats(m, x, rows)
+    )
+    alone, _ = run(in_blocks, "alone", "engine.n_parallel=1", "engine.share=false")
+    assert set(tokens) == {row["prompt_tokens"] for row in alone}
+    assert_same_answers(alone, expected)
+    # Here passes hold both answers and prompts.
+    assert run(in_blocks, "mixed", "engine.n_batch=21")[0] == alone
+
+
+@pytest.mark.parametrize("fails_first", [False, True])
+def test_a_folder_never_mixes_a_kernel_with_its_definition(command, use, caplog, fails_first):
+    first, second = [Shim("metal"), Shim("metal", spoilt)][:: -1 if fails_first else 1]
+    job = "run", write_parquet("in.parquet", {"prompt": PROMPTS}), "job=generate"
+    use(first)
+    assert command(*job, "input.limit=1").status == 0
+    record = Path("out/run.json").read_text()
+    use(second)
+    status, _, err = command(*job)
+    how = f"the paged_decode kernel {'had failed' if fails_first else 'now fails'} its self-check"
+    assert (status, f"another run: {how}" in " ".join(err.split())) == (2, True)
+    assert len(results()) == 1 and Path("out/run.json").read_text() == record
+    mlx_batch.replay("out")
+    assert f"not the same run: {how}" in caplog.text
+    use(first)
+    assert command(*job).status == 0 and len(results()) == 3
+
+
+def test_a_ray_actor_whose_kernel_fails_gives_no_answers(use, tiny):
+    use(Shim("cuda", spoilt))
+    job = {"job": "generate", "model.path": tiny("gemma2")}
+    made, _ = prepared(pa.record_batch({"prompt": ["Hi"]}), job)
+    plan = cluster._Plan(0, ".", [(made.config, made.task, made.schemas, engine_identity(made))])
+    with pytest.raises(mlx_batch.UsageError, match="paged_decode kernel now fails"):
+        cluster._Actor().answer(plan, [])
