@@ -45,7 +45,7 @@ def attend(
     places = layout.slots, layout.segment_bounds, layout.page_tables
     keys_seen, in_base_2 = (layout.key_starts, layout.key_stops), (scale / _LN2, cap / _LN2)
     KERNELS[cache.keys.dtype.type](threads, q, k, v, *cache, *places, *keys_seen, *in_base_2, out)
-    return out.reshape(len(q), -1)
+    return out.reshape(len(q), q.shape[1] * q.shape[2])
 
 
 @helper
@@ -70,11 +70,11 @@ def _score(products: Any, notes: Any, scale: Any, cap: float, start: int, stop: 
 
 
 @helper
-def _weigh(scores: Any, notes: Any, shift: Any, exact: bool, out: Any) -> Any:
-    """Write 2 ** (score - shift). Returns lanes that sum to the softmax's share of the page."""
+def _weigh(scores: Any, notes: Any, peak: Any, top: Any, exact: bool, out: Any) -> Any:
+    """Write 2 ** (score - peak + top). Returns lanes that sum to the page's softmax share."""
     sums = simd.splat(0.0)
     for i in range(0, PAGE_TOKENS, WIDTH):
-        score = load(scores, i) - shift
+        score = (load(scores, i) - peak) + top  # In this order, it never passes `top`.
         weights = simd.exp2(score) if exact else simd.rough_exp2(score)
         simd.store_rounded(out, i, weights)
         sums = simd.fma(weights, load(notes, pages.VALUE_INVERSE + i), sums)
@@ -167,7 +167,7 @@ def _attend(
             store(at(factors, 0), r, simd.exp2(load(at(peaks, 0), r) - load(at(bases, 0), r)))
         for r in range(rows):
             own, own_weights = at(scores, r * PAGE_TOKENS), at(weights, r * PAGE_TOKENS)
-            share = _weigh(own, note, peaks[r] - weight_log, together == 1, own_weights)
+            share = _weigh(own, note, peaks[r], weight_log, together == 1, own_weights)
             store(at(sums, 0), r * WIDTH, simd.fma(share, factors[r], load(at(sums, 0), r * WIDTH)))
         left, right = (at(weights, 0), page_words), (at(values, start), padded)
         shape = rows, ceil_div(count, together), padded

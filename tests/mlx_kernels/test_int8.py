@@ -71,6 +71,9 @@ def test_image_attention_cannot_overflow_and_spreads_a_nan(cpu_ops):
     signs = np.resize(np.float32([1, -1]), (9000, 1, 1)) * np.ones((1, 1, 80), np.float32)
     found = cpu_ops(True).full_attention(signs, signs, signs, 1.0)
     np.testing.assert_allclose(found, signs[:, 0], rtol=0.002)
+    keys = HADAMARD[:, None].astype(np.float32)  # Each sees itself alone, with a huge score.
+    found = cpu_ops(True).full_attention(1e6 * keys, keys, keys, 1.0)
+    np.testing.assert_allclose(found, keys[:, 0], atol=0.01)
     for which in range(3):
         arrays = np.ones((3, 20, 1, 16), np.float32)
         arrays[which, 7, 0, 3] = np.nan
