@@ -103,9 +103,15 @@ def test_layers_of_mixed_types_match_their_own_floats(answers, converted):
 
     mixed = rewrite(converted("qwen3_vl-gguf") / "model.gguf", Path("a.gguf"), tensor=quantised)
     [expected] = answers(TEXT, files(rewrite(mixed, Path("b.gguf"))), "model.precision=float32")
-    for setting in "model.precision=float32", "engine.kernels=auto", "engine.kernels=mlx":
+    # In this narrow model, int8 activations move a log-probability by 0.06 on average.
+    limits = {
+        "model.precision=float32": 1e-4,
+        "engine.kernels=mlx": 0.08,
+        "engine.kernels=auto": 0.2,
+    }
+    for setting, limit in limits.items():
         [row] = answers(TEXT, files(mixed), setting)
-        np.testing.assert_allclose(row["token_logprobs"], expected["token_logprobs"], atol=0.08)
+        np.testing.assert_allclose(row["token_logprobs"], expected["token_logprobs"], atol=limit)
 
 
 @pytest.mark.parametrize("which", [0, 1])

@@ -22,7 +22,9 @@ from mlx_batch.pipeline.engine.engine import Engine
 from mlx_batch.pipeline.run import layout, writer
 layout.PART_ROWS, writer.SAVE_SECONDS, step = 16, float(sys.argv[1]), Engine.step
 Engine.step = lambda engine: time.sleep(0.01) or step(engine)
-import mlx_batch.mlx_kernels.cpu.backend, mlx_batch.jobs.sweep
+import mlx_batch.jobs.sweep
+from mlx_batch.mlx_kernels.cpu.backend import CpuOps
+CpuOps(int8=True, threads=1).for_images()
 print(flush=True), input()
 sys.exit(cli.main(sys.argv[2:]))
 """
