@@ -37,6 +37,18 @@ def test_a_wrong_operation_fails(command, cpu_ops, monkeypatch, short):
     assert (status, out.count("FAILED"), "FAILED rotary" in out) == (1, 1, True)
 
 
+def test_float32_is_held_to_its_own_limit(command, as_gpu, monkeypatch, short):
+    rotary = MlxOps.rotary
+
+    def nearly(self, *arrays):  # The definition that it is compared with has no tiles.
+        return rotary(self, *arrays) * (1.01 if self.tile_rows else 1)
+
+    monkeypatch.setattr(MlxOps, "rotary", nearly)
+    as_gpu(arithmetic="float32")
+    status, out, _ = command("verify", *short)
+    assert (status, "FAILED rotary" in out) == (1, True)
+
+
 def test_a_custom_kernel_that_fails_its_self_check_fails(command, as_gpu, monkeypatch, short):
     monkeypatch.setattr(mx.fast, "metal_kernel", Shim("metal", lambda text: f"{text} not C++"))
     as_gpu(kernels="metal")
