@@ -12,7 +12,7 @@ from mlx_batch.pipeline.run.writer import Writer
 from tests.conftest import metrics, results, write_parquet
 from tests.pictures import png
 
-pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="Only the CPU kernels are exact.")
+pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="They use the CPU kernels.")
 
 
 def children(name):

@@ -13,7 +13,7 @@ import pytest
 from tests.conftest import results, write_parquet
 from tests.pictures import png
 
-pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="Only the CPU kernels are exact.")
+pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="They use the CPU kernels.")
 # Saves come so often, and steps so slowly, that kills land in every part of the work.
 PROGRAM = """
 import sys, time
