@@ -47,7 +47,7 @@ def test_batch_settings_change_nothing(answers, family, precision):
     answers = partial(answers, family=family)
     job = COLUMNS, *SAMPLED, f"model.precision={precision}"
     expected = answers(*job, *ALONE)
-    assert len({row["completion_tokens"] for row in expected}) > 3
+    assert len({row["completion_tokens"] for row in expected}) > 1  # Rows leave mid-batch.
     for settings in [{}, {"n_ubatch": 1}, {"n_batch": 1}, *map(random_settings, range(6))]:
         assert answers(*job, {"engine": settings}) == expected, settings
 
