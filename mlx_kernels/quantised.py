@@ -61,11 +61,10 @@ class Format:
     stored_bits: float  # For each weight, scales included.
     floats: Callable[..., HostArray]
     # Only for a format that has an exact affine form:
-    codes: Callable[..., Codes] | None = None
     bits: int = 0
     group: int = 32
     native: bool = False  # The arrays are MLX's own: packed codes, scales and biases.
-    coding: Coding | None = None
+    coding: Coding | None = None  # Some formats with no affine form have this too.
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,8 +89,8 @@ class Quantised:
         return self.format.floats(*self.arrays).reshape(self.shape).astype(dtype, copy=False)
 
     def codes(self) -> Codes:
-        assert self.format.codes is not None
-        return self.format.codes(*self.arrays)
+        assert self.format.bits and self.format.coding
+        return self.format.coding.codes(*self.arrays)
 
 
 Matrix: TypeAlias = HostArray | Quantised
@@ -138,7 +137,7 @@ def mlx_affine(bits: int, group: int) -> Format:
         values, scales, biases = coding.codes(*arrays)
         return np.asarray(values * scales[..., None] + biases[..., None])
 
-    return Format(f"{bits}-bit", bits + 32 / group, floats, coding.codes, bits, group, True, coding)
+    return Format(f"{bits}-bit", bits + 32 / group, floats, bits, group, native=True, coding=coding)
 
 
 def pack_codes(codes: HostArray, bits: int) -> HostArray:

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 
 import mlx.core as mx
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
 
-from mlx_batch.mlx_kernels.quantised import HostArray
+from mlx_batch.mlx_kernels.grids import code_table
 
 _PIECE_VALUES = 1 << 24  # Bounds the floats that exist at once.
 
@@ -27,18 +26,6 @@ class Blocks:
 def block_sizes(kind: str) -> tuple[int, int]:
     """The weights and the bytes of one block."""
     return GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
-
-
-@cache
-def code_table(kind: str) -> HostArray:
-    """int8 [codes, weights]: the weights that each code stands for. Empty for the Q types."""
-    if kind.startswith("Q"):
-        return np.zeros((0, 1), np.int8)
-    if kind.startswith("IQ4"):
-        return np.array(quants.IQ4_NL.kvalues, np.int8)[:, None]
-    reader = getattr(quants, kind)
-    reader.init_grid()
-    return np.asarray(reader.grid, np.int8).reshape(reader.grid_shape)
 
 
 def block_floats(blocks: Blocks, dtype: mx.Dtype, rows: mx.array | None = None) -> mx.array:

@@ -5,8 +5,9 @@ from functools import cache
 import mlx.core as mx
 import numpy as np
 
-from mlx_batch.mlx_kernels.gpu.blocks import Blocks, block_sizes, code_table
+from mlx_batch.mlx_kernels.gpu.blocks import Blocks, block_sizes
 from mlx_batch.mlx_kernels.gpu.program import LEAST_INPUT, MOST_GROUPS, THREADS, WARPS, Compiler
+from mlx_batch.mlx_kernels.grids import code_table
 from mlx_batch.mlx_kernels.ops import PAGE_TOKENS
 
 _MOST_HEADS = 8  # For one reading of a KV head. Each takes about a dozen registers.

@@ -9,12 +9,14 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, quants
 from gguf import GGMLQuantizationType as Type
 
+from mlx_batch.mlx_kernels.grids import code_table
 from mlx_batch.mlx_kernels.quantised import Coded, Coding, Format, HostArray
 
 FLOAT_TYPES = {Type.F32: np.float32, Type.F16: np.float16, Type.BF16: ml_dtypes.bfloat16}
 # From uint8 [blocks, bytes] to each block's indices, factors and steps, as `Coding` has them.
 Parts = tuple[HostArray, list[HostArray], list[HostArray]]
 _SEVEN_SIGNS = np.frombuffer(quants.IQ2_XXS.ksigns, np.uint8)  # The eighth is their parity.
+_SIXTEEN = partial(code_table, "IQ4_NL")
 
 
 def _half(blocks: HostArray, offset: int) -> HostArray:
@@ -106,25 +108,16 @@ def _iq4_xs(blocks: HostArray) -> Parts:
     return _fields(blocks[:, 8:], 4, 16), [_half(blocks, 0)], [steps - 32]
 
 
-def _grid(kind: Any) -> HostArray:
-    kind.init_grid()
-    return np.asarray(kind.grid.reshape(kind.grid_shape), np.int8)
-
-
 def _signed(kind: Any, signs: HostArray) -> HostArray:
     """The type's grid, once for each byte of sign bits."""
-    grid = _grid(kind)
+    grid = code_table(kind.qtype.name)
     bits = np.unpackbits(signs.astype(np.uint8)[:, None], 1, grid.shape[1], "little")
     return np.where(bits[:, None], -grid, grid).reshape(-1, grid.shape[1])
 
 
 def _shifted() -> HostArray:
     """IQ1's grid in eighths: one eighth up, and then one down."""
-    return np.concatenate([8 * _grid(quants.IQ1_S) + shift for shift in (1, -1)])
-
-
-def _sixteen() -> HostArray:
-    return np.array(quants.IQ4_NL.kvalues, np.int8)[:, None]
+    return np.concatenate([8 * code_table("IQ1_S") + shift for shift in (1, -1)])
 
 
 def _table(kind: Any, signs: HostArray) -> dict[str, Any]:
@@ -150,8 +143,8 @@ _CODINGS: dict[Type, tuple[Callable[[HostArray], Parts], int, int, dict[str, Any
     Type.IQ2_S: (_iq2_s, 18, 16, _table(quants.IQ2_S, np.arange(256))),
     Type.IQ3_XXS: (_iq3_xxs, 12, 32, _table(quants.IQ3_XXS, np.arange(16))),
     Type.IQ3_S: (_iq3_s, 13, 32, _table(quants.IQ3_S, np.arange(16))),
-    Type.IQ4_NL: (partial(_simple, bits=4, biased=False), 4, 32, {"table": _sixteen}),
-    Type.IQ4_XS: (_iq4_xs, 4, 32, {"table": _sixteen}),
+    Type.IQ4_NL: (partial(_simple, bits=4, biased=False), 4, 32, {"table": _SIXTEEN}),
+    Type.IQ4_XS: (_iq4_xs, 4, 32, {"table": _SIXTEEN}),
 }
 
 
@@ -177,4 +170,4 @@ def block_format(kind: Type) -> Format | None:
     coding = Coding(read, bits, group, block_values, **others)
     if coding.table or group < 32:  # MLX's affine form has no smaller group.
         return Format(*plain, coding=coding)
-    return Format(*plain, coding.codes, bits, coding=coding)
+    return Format(*plain, bits, coding=coding)
